@@ -1,0 +1,139 @@
+"""Settings. Each field is at once a keyword argument, a flag, a YAML key and a saved record."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from numbers import Integral, Real
+from typing import Any, Literal, Self, get_args
+
+from lora_ens.errors import LoraEnsError
+
+DEFAULT_BACKBONE = "openai-community/gpt2"
+MAX_MEMBERS = 256
+
+Estimator = Literal["ensemble", "single", "single_sampled"]
+Choice = Literal["vote", "likelihood"]
+
+
+def require_number(
+    name: str, value: Any, least: float, most: float = math.inf, *, whole: bool = False
+) -> None:
+    fits = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+    if not (fits and math.isfinite(value) and least <= value <= most):
+        span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise LoraEnsError(f"{name} is {value!r}; it must be a {'whole ' * whole}number {span}.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    def updated(self, **changes: Any) -> Self:
+        known = [field.name for field in fields(self)]
+        if unknown := [name for name in changes if name not in known]:
+            raise LoraEnsError(f"There is no setting {unknown[0]!r} here; choose from {', '.join(known)}.")
+        return replace(self, **changes)
+
+    def _number(self, name: str, least: float, most: float = math.inf, *, whole: bool = False) -> None:
+        value = getattr(self, name)
+        require_number(name, value, least, most, whole=whole)
+        # NumPy's numbers could not be saved as JSON.
+        object.__setattr__(self, name, int(value) if whole else float(value))
+
+    def _one_of(self, name: str, options: tuple[object, ...]) -> None:
+        if (value := getattr(self, name)) not in options:
+            raise LoraEnsError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, options))}.")
+
+
+@dataclass(frozen=True)
+class AdapterSettings(Settings):
+    """The shape of each new member.
+
+    Args:
+        rank: Rank of each LoRA update.
+        alpha: The update is scaled by alpha / rank.
+        dropout: Dropout on the adapters' input, in training only.
+        target_modules: Endings of the layer names to adapt. Default: every linear layer of every block.
+        read_context_once: Where examples have a context, let the frozen backbone read it once for all
+            members (Activated LoRA). False adapts every token.
+    """
+
+    rank: int = 8
+    alpha: float = 16.0
+    dropout: float = 0.0
+    target_modules: list[str] | None = None
+    read_context_once: bool = True
+
+    def __post_init__(self) -> None:
+        self._number("rank", 1, 1024, whole=True)
+        self._number("alpha", 1e-6)
+        self._number("dropout", 0, 0.99)
+        self._one_of("read_context_once", (True, False))
+        if isinstance(self.target_modules, str):
+            raise LoraEnsError(f"target_modules must be a list, such as [{self.target_modules!r}].")
+
+
+@dataclass(frozen=True)
+class TrainSettings(Settings):
+    """How members are trained.
+
+    Args:
+        epochs: Passes over the examples.
+        batch_size: Examples in each member's step.
+        learning_rate: AdamW's peak rate. It rises over the warm-up, then falls linearly to zero.
+        warmup: Share of the steps over which the rate rises.
+        weight_decay: AdamW's weight decay.
+        max_grad_norm: Each member's gradient is clipped to this norm on its own.
+        pass_tokens: Tokens in one forward and backward pass. Bounds memory; a step may take several passes.
+        window_tokens: Tokens of frozen context held at once. Members shuffle within this window.
+    """
+
+    epochs: int = 3
+    batch_size: int = 8
+    learning_rate: float = 1e-3
+    warmup: float = 0.05
+    weight_decay: float = 0.0
+    max_grad_norm: float = 1.0
+    pass_tokens: int = 1024
+    window_tokens: int = 8192
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "batch_size", "pass_tokens", "window_tokens"):
+            self._number(name, 1, whole=True)
+        self._number("learning_rate", 1e-12)
+        self._number("warmup", 0, 1)
+        self._number("weight_decay", 0)
+        self._number("max_grad_norm", 1e-12)
+
+
+@dataclass(frozen=True)
+class AnswerSettings(Settings):
+    """How answers are written and chosen.
+
+    Args:
+        max_new_tokens: Most tokens in an answer, its end marker included. Default: a quarter more than the
+            longest training answer, and at least 32.
+        temperature: 0 is greedy. Default: 0, but 1 for the estimator single_sampled.
+        seed: Seeds the samples and the breaking of ties.
+        estimator: ensemble, single (the first member) or single_sampled (ten samples of the first member).
+        choose: vote takes the most common answer; likelihood, the one the members find likeliest on average.
+        batch_tokens: Most tokens whose keys and values are held at once. Bounds memory.
+    """
+
+    max_new_tokens: int | None = None
+    temperature: float | None = None
+    seed: int = 0
+    estimator: Estimator = "ensemble"
+    choose: Choice = "vote"
+    batch_tokens: int = 5120
+
+    def __post_init__(self) -> None:
+        self._number("batch_tokens", 1, whole=True)
+        self._number("seed", 0, whole=True)
+        self._one_of("estimator", get_args(Estimator))
+        self._one_of("choose", get_args(Choice))
+        if self.max_new_tokens is not None:
+            self._number("max_new_tokens", 1, whole=True)
+        if self.temperature is not None:
+            self._number("temperature", 0)
+
+    @property
+    def sampling_temperature(self) -> float:
+        return float(self.estimator == "single_sampled") if self.temperature is None else self.temperature

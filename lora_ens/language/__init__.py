@@ -1,0 +1,1 @@
+"""LoRA ensembles of a language model."""

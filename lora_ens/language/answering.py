@@ -1,0 +1,208 @@
+"""One call of `predict` or `score`: batches within the memory bound, written, voted on and judged."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+from lora_ens.config import AnswerSettings
+from lora_ens.language import head
+from lora_ens.language.arena import Arena
+from lora_ens.language.backbone import Backbone
+from lora_ens.language.batching import Bundle, bundles, pack
+from lora_ens.language.decoding import CacheFull, Draft, write
+from lora_ens.language.forward import Contexts, read_in_passes
+from lora_ens.language.stack import Stack
+from lora_ens.language.template import Encoder, Prompt
+from lora_ens.language.tree import Tokens, Tree
+from lora_ens.language.voting import rank
+from lora_ens.matching import Same
+from lora_ens.prediction import Prediction
+from lora_ens.seeds import seed_for, stream
+from lora_ens.uncertainty import Evidence
+
+SAMPLES_OF_ONE_MODEL = 10
+# Most answers end well before max_new_tokens. Batches are planned for this many tokens an answer, and
+# planned again for more if the cache fills; seeds belong to prompts, so that changes no result.
+EXPECTED_ANSWER_TOKENS = 12
+
+Trees = dict[int, Tree]  # by the index of a prompt
+
+
+class Answering:
+    def __init__(self, backbone: Backbone, stack: Stack, encoder: Encoder, settings: AnswerSettings) -> None:
+        self.backbone, self.stack, self.encoder, self.settings = backbone, stack, encoder, settings
+        self.members = range(len(stack.members) if settings.estimator == "ensemble" else 1)
+        self.samples = SAMPLES_OF_ONE_MODEL if settings.estimator == "single_sampled" else 1
+        self.contexts = Contexts(backbone)
+        self.arena = Arena(settings.batch_tokens * backbone.cache_width)
+
+    def predict(self, prompts: Sequence[Prompt], same: Same) -> Iterator[dict[int, Prediction]]:
+        """Yield each batch's predictions under their prompts' indices."""
+        left, expected = set(range(len(prompts))), EXPECTED_ANSWER_TOKENS
+        while left:
+            indices = sorted(left)
+            waiting = [prompts[index] for index in indices]
+            rooms = [self._room(prompt) for prompt in waiting]
+            try:
+                for batch in self._batches(waiting, [self.samples * min(room, expected) for room in rooms]):
+                    done = self._predict_batch(waiting, batch, same, may_replan=expected < max(rooms))
+                    left -= {indices[index] for index in done}
+                    yield {indices[index]: prediction for index, prediction in done.items()}
+            except CacheFull:
+                expected *= 2
+
+    def score(self, prompts: Sequence[Prompt], answers: Sequence[Tokens]) -> Iterator[dict[int, Prediction]]:
+        for evidence in self._judge_afresh(prompts, answers):
+            yield {index: self._record(answers[index], found) for index, found in evidence.items()}
+
+    def _room(self, prompt: Prompt) -> int:
+        # An answer's last token is never read, so it needs no position.
+        room = self.backbone.positions - prompt.length + 1
+        return min(room, self.settings.max_new_tokens or room)
+
+    def _batches(self, prompts: Sequence[Prompt], answer_tokens: Sequence[int]) -> Iterator[list[Bundle]]:
+        limit, members = self.settings.batch_tokens, len(self.members)
+        planned = bundles(prompts, answer_tokens, limit // members)
+        return pack(planned, lambda bundle: len(bundle.frozen) + members * bundle.lane_tokens, limit)
+
+    def _plant(self, batch: Sequence[Bundle]) -> Iterator[Trees]:
+        """Empty trees for all members or, where their caches would pass the bound, for a group at a time."""
+        self.contexts.hold(bundle.frozen for bundle in batch)
+        size = max(1, self.settings.batch_tokens // sum(bundle.lane_tokens for bundle in batch))
+        for start in range(0, len(self.members), size):
+            self.arena.reset()
+            members = self.members[start : start + size]
+            trees: Trees = {}
+            for bundle in batch:
+                tree = Tree(members, self.contexts[bundle.frozen], self.arena, bundle.lane_tokens)
+                trees |= dict.fromkeys(bundle.indices, tree)
+            yield trees
+
+    def _predict_batch(
+        self, prompts: Sequence[Prompt], batch: Sequence[Bundle], same: Same, may_replan: bool
+    ) -> dict[int, Prediction]:
+        settings = self.settings
+        drafts: dict[int, list[Prediction]] = {index: [] for bundle in batch for index in bundle.indices}
+        for trees in self._plant(batch):
+            for index, draft in self._write(prompts, trees, may_replan):
+                drafts[index].append(draft)
+
+        entries = []
+        for index, own in drafts.items():
+            ties = stream(settings.seed, prompts[index]) if settings.sampling_temperature else None
+            ranked = rank(own, same, ties)
+            entries += [(index, entry) for entry in (ranked[:1] if settings.choose == "vote" else ranked)]
+        indices = [index for index, _ in entries]
+        answers = [tuple(entry.draft.token_ids) for _, entry in entries]
+        evidence = self._judge_written([prompts[index] for index in indices], answers, indices, trees)
+
+        best: dict[int, Prediction] = {}
+        for (index, entry), answer, found in zip(entries, answers, evidence):
+            record = self._record(answer, replace(found, votes=entry.votes))
+            if (
+                index not in best
+                or record.measures["log_likelihood"] > best[index].measures["log_likelihood"]
+            ):
+                best[index] = record
+        return {index: self._with_drafts(record, drafts[index]) for index, record in best.items()}
+
+    def _write(
+        self, prompts: Sequence[Prompt], trees: Trees, may_replan: bool
+    ) -> Iterator[tuple[int, Prediction]]:
+        drafts = []
+        for index, tree in trees.items():
+            prompt = prompts[index]
+            prompt_seed = seed_for(self.settings.seed, prompt)
+            for member, lane in tree.lanes.items():
+                [node] = lane.add(prompt.adapted, wanted=1)
+                for sample in range(self.samples):
+                    own = stream(prompt_seed, self.stack.members[member].name, sample)
+                    drafts.append((index, Draft(lane, node, self._room(prompt), own)))
+        distinct = list(dict.fromkeys(trees.values()))
+        max_held = self.settings.batch_tokens if may_replan else math.inf
+        temperature = self.settings.sampling_temperature
+        write(self.backbone, self.stack, distinct, [draft for _, draft in drafts], temperature, max_held)
+        for index, draft in drafts:
+            tokens, logprobs, entropy = zip(*draft.steps)
+            yield index, self._record(tokens, Evidence.of_one_member(np.array(logprobs), np.array(entropy)))
+
+    def _judge_written(
+        self, prompts: Sequence[Prompt], answers: Sequence[Tokens], indices: Sequence[int], trees: Trees
+    ) -> list[Evidence]:
+        """Judge on the trees that wrote the answers, if they hold every member and have room."""
+        own = [trees[index] for index in indices]
+        nodes = _add_answers(own, prompts, answers)
+        if (
+            len(own[0].lanes) == len(self.members)
+            and sum(tree.held for tree in set(own)) <= self.settings.batch_tokens
+        ):
+            return self._judge(self._states(own, nodes), answers)
+        for tree in own:
+            tree.cache.clear()
+        evidence = {
+            index: found for part in self._judge_afresh(prompts, answers) for index, found in part.items()
+        }
+        return [evidence[index] for index in range(len(answers))]
+
+    def _judge_afresh(
+        self, prompts: Sequence[Prompt], answers: Sequence[Tokens]
+    ) -> Iterator[dict[int, Evidence]]:
+        for batch in self._batches(prompts, [len(answer) for answer in answers]):
+            indices = [index for bundle in batch for index in bundle.indices]
+            own_prompts, own_answers = [prompts[n] for n in indices], [answers[n] for n in indices]
+            states = []
+            for trees in self._plant(batch):
+                own = [trees[index] for index in indices]
+                states.append(self._states(own, _add_answers(own, own_prompts, own_answers)))
+            yield dict(zip(indices, self._judge(torch.cat(states, dim=1), own_answers)))
+
+    def _states(self, trees: Sequence[Tree], nodes: Sequence[list[list[int]]]) -> torch.Tensor:
+        """[tokens of all answers, members, hidden]."""
+        read_in_passes(self.backbone, self.stack, dict.fromkeys(trees))
+        rows = [
+            lane.states[node]
+            for tree, by_member in zip(trees, nodes)
+            for by_token in zip(*by_member)
+            for lane, node in zip(tree.lanes.values(), by_token)
+        ]
+        return torch.stack(rows).unflatten(0, (-1, len(trees[0].lanes)))
+
+    def _judge(self, states: torch.Tensor, answers: Sequence[Tokens]) -> list[Evidence]:
+        targets = torch.tensor([token for answer in answers for token in answer], device=states.device)
+        ends = list(accumulate(map(len, answers)))[:-1]
+        logprobs, entropies = (
+            np.split(values.cpu().double().numpy(), ends, axis=1)
+            for values in head.judge(self.backbone.head, states, targets)
+        )
+        return [Evidence(own, *entropy) for own, entropy in zip(logprobs, entropies)]
+
+    def _record(self, answer: Tokens, evidence: Evidence) -> Prediction:
+        encoder = self.encoder
+        pieces = [encoder.piece(token) for token in answer]
+        return Prediction.from_evidence(
+            encoder.text(answer), pieces, list(answer), answer[-1] != encoder.end, evidence
+        )
+
+    def _with_drafts(self, record: Prediction, drafts: list[Prediction]) -> Prediction:
+        measures = record.measures
+        if self.samples > 1:  # the paper's second estimator is a spread over samples, not over members
+            likelihoods = np.array([draft.likelihood for draft in drafts])
+            measures = measures | {
+                "likelihood": float(likelihoods.mean()),
+                "disagreement": float(likelihoods.std()),
+            }
+        return replace(record, measures=measures, drafts=drafts)
+
+
+def _add_answers(
+    trees: Sequence[Tree], prompts: Sequence[Prompt], answers: Sequence[Tokens]
+) -> list[list[list[int]]]:
+    """[answer][member][token] -> node. What a member has already read or written adds nothing."""
+    return [
+        [lane.add_answer(prompt.adapted, answer) for lane in tree.lanes.values()]
+        for tree, prompt, answer in zip(trees, prompts, answers)
+    ]

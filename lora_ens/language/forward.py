@@ -1,0 +1,98 @@
+"""The one forward path, which training, sampling and scoring all take."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from lora_ens.language.attention import Block, Layout
+from lora_ens.language.backbone import Backbone
+from lora_ens.language.batching import pack
+from lora_ens.language.layer import Owners
+from lora_ens.language.stack import Stack
+from lora_ens.language.tree import Lane, Tokens, Tree
+
+# Enough for full-speed products, while activations stay small beside the cache.
+CPU_PASS_TOKENS = 1024
+ACCELERATOR_PASS_TOKENS = 16384
+
+
+def read(
+    backbone: Backbone,
+    stack: Stack | None,
+    trees: Sequence[Tree],
+    dropout: dict[int, tuple[float, torch.Generator]] | None = None,
+) -> None:
+    """Pass all unread nodes through the backbone together. With no stack, no adapter acts."""
+    blocks = [Block(tree, backbone.device) for tree in trees if tree.unread]
+    if not blocks:
+        return
+    rows: list[tuple[int, Tree, Lane, int]] = []  # each with its first cell in the blocks
+    cells = 0
+    for block in blocks:
+        for member, lane in block.tree.lanes.items():
+            rows.append((member, block.tree, lane, cells))
+            cells += block.width
+
+    tokens: list[int] = []
+    positions: list[int] = []
+    to_tokens: list[int] = []
+    wanted: list[tuple[int, Lane, int]] = []
+    members = len(stack.members) if stack else 1
+    counts, wanted_counts = [0] * members, [0] * members
+    for member, tree, lane, cell in sorted(rows, key=lambda row: row[0]):
+        kept = [
+            (index, lane, node) for index, node in enumerate(lane.unread, len(tokens)) if lane.wanted[node]
+        ]
+        wanted += kept
+        wanted_counts[member] += len(kept)
+        counts[member] += len(lane.unread)
+        tokens += lane.tokens[lane.read :]
+        positions += [tree.start + lane.depth(node) for node in lane.unread]
+        to_tokens += range(cell, cell + len(lane.unread))
+        lane.read = len(lane.tokens)
+
+    def tensor(values: Iterable[int]) -> torch.Tensor:
+        return torch.tensor(list(values), dtype=torch.long, device=backbone.device)
+
+    cell_of_token = tensor(to_tokens)
+    token_of_cell = cell_of_token.new_zeros(cells).index_copy_(0, cell_of_token, tensor(range(len(tokens))))
+    states = backbone.states(
+        tensor(tokens),
+        tensor(positions),
+        Layout(blocks, token_of_cell, cell_of_token),
+        factors=stack.factors if stack else {},
+        dropout=dropout or {},
+        owners=Owners(counts, backbone.device),
+        wanted=tensor(index for index, _, _ in wanted),
+        wanted_owners=Owners(wanted_counts, backbone.device),
+    )
+    for (_, lane, node), state in zip(wanted, states.unbind()):
+        lane.states[node] = state
+
+
+@torch.no_grad()
+def read_in_passes(backbone: Backbone, stack: Stack | None, trees: Iterable[Tree]) -> None:
+    limit = CPU_PASS_TOKENS if backbone.device.type == "cpu" else ACCELERATOR_PASS_TOKENS
+    for part in pack(trees, lambda tree: tree.unread, limit):
+        read(backbone, stack, part)
+
+
+class Contexts:
+    """The keys and values of frozen contexts. They need no gradient and serve every member."""
+
+    def __init__(self, backbone: Backbone) -> None:
+        self.backbone = backbone
+        self._trees: dict[Tokens, Tree] = {}
+
+    def hold(self, contexts: Iterable[Tokens]) -> None:
+        """Keep just these contexts, reading those that are new."""
+        needed = dict.fromkeys(context for context in contexts if context)
+        self._trees = {context: tree for context, tree in self._trees.items() if context in needed}
+        new = {context: Tree([0]) for context in needed if context not in self._trees}
+        for context, tree in new.items():
+            tree.lanes[0].add(context, wanted=0)
+        read_in_passes(self.backbone, None, new.values())
+        self._trees |= new
+
+    def __getitem__(self, context: Tokens) -> Tree | None:
+        return self._trees[context] if context else None

@@ -1,0 +1,37 @@
+"""GPT-2's activation, in the form that runs fastest."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = _LINEAR * 0.044715
+_CACHED_NUMBERS = 2**18
+
+
+class Gelu(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        if x.device.type == "cpu" and x.dtype == torch.float32:
+            return _BySigmoid.apply(x)
+        return F.gelu(x, approximate="tanh")
+
+
+class _BySigmoid(torch.autograd.Function):
+    """(1 + tanh(u)) / 2 = sigmoid(2u), and torch's CPU sigmoid is much the faster of the two."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        # With no gradient to take, x is a linear layer's output that nothing else reads.
+        y = torch.empty_like(x) if ctx.needs_input_grad[0] else x
+        linear = x.new_tensor(_LINEAR)
+        for part, out in zip(x.view(-1).split(_CACHED_NUMBERS), y.view(-1).split(_CACHED_NUMBERS)):
+            torch.mul(part, torch.addcmul(linear, part, part, value=_CUBIC).mul_(part).sigmoid_(), out=out)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        return torch.ops.aten.gelu_backward(grads[0], ctx.saved_tensors[0], approximate="tanh")

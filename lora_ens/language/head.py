@@ -1,0 +1,98 @@
+"""The vocabulary head. It runs only at answer positions, in chunks, and always in float32."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.linalg import vecdot
+
+# 25 MB of logits a product: enough rows for full speed, yet the allocator recycles the block.
+PRODUCT_LOGITS = 6_200_000
+# 4 MB of logits at a time for the work after the product, which then stays in the CPU's cache.
+PIECE_LOGITS = 1_000_000
+ACCELERATOR_FACTOR = 32
+
+
+def _rows(head: Tensor, logits: int, multiple: int = 1) -> int:
+    logits *= 1 if head.device.type == "cpu" else ACCELERATOR_FACTOR
+    return max(1, logits // (len(head) * multiple)) * multiple
+
+
+def _logprobs(head: Tensor, states: Tensor, multiple: int = 1) -> Iterator[tuple[slice, Tensor]]:
+    """[rows, hidden] -> some rows at a time, in a `multiple`, with their [rows, vocabulary]."""
+    start = 0
+    for chunk in states.split(_rows(head, PRODUCT_LOGITS, multiple)):
+        # With few rows, BLAS is far faster with the head on the left.
+        for piece in (head @ chunk.T).T.split(_rows(head, PIECE_LOGITS, multiple)):
+            yield slice(start, start + len(piece)), piece.contiguous().log_softmax(dim=1)
+            start += len(piece)
+
+
+def draw(
+    head: Tensor, states: Tensor, temperature: float, streams: Sequence[np.random.Generator]
+) -> list[tuple[int, float, float]]:
+    """For each state: a token, its raw log-probability, and the entropy of the raw distribution."""
+    drawn: list[tuple[int, float, float]] = []
+    for rows, logprobs in _logprobs(head, states):
+        tokens = _sample(logprobs, temperature, streams[rows]) if temperature else logprobs.argmax(dim=1)
+        chosen = logprobs.gather(1, tokens[:, None])[:, 0]
+        drawn += zip(tokens.tolist(), chosen.tolist(), (-vecdot(logprobs.exp(), logprobs)).tolist())
+    return drawn
+
+
+def _sample(logprobs: Tensor, temperature: float, streams: Sequence[np.random.Generator]) -> Tensor:
+    """Gumbel-max over the vocabulary laid out as a square: first a row, then a token in it.
+
+    That takes 2 * sqrt(vocabulary) random numbers. Inverting the cumulative sum would take one, but the
+    rounding that differs between batch shapes would then change samples from the tail.
+    """
+    count, vocabulary = logprobs.shape
+    side = math.isqrt(vocabulary - 1) + 1
+    scaled = (logprobs - logprobs.amax(dim=1, keepdim=True)).div_(max(temperature, 1e-20))
+    square = F.pad(scaled, (0, side * side - vocabulary), value=-torch.inf).view(count, side, side)
+    noise = torch.from_numpy(np.stack([stream.gumbel(size=(2, side)) for stream in streams])).to(logprobs)
+    row = (square.logsumexp(dim=2) + noise[:, 0]).argmax(dim=1)
+    return row * side + (square[torch.arange(count), row] + noise[:, 1]).argmax(dim=1)
+
+
+def judge(head: Tensor, states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """[tokens, members, hidden] -> the targets' log-probabilities [members, tokens], entropies [3, tokens].
+
+    The entropies are those of `Evidence`, in its order.
+    """
+    members = states.shape[1]
+    targets = targets.repeat_interleave(members)
+    scores, entropies = [], []
+    for rows, flat in _logprobs(head, states.flatten(0, 1), members):
+        scores.append(flat.gather(1, targets[rows, None]).view(-1, members))
+        logprobs = flat.unflatten(0, (-1, members))
+        probs = logprobs.exp()
+        mean = probs.mean(dim=1)
+        data = -vecdot(probs, logprobs).mean(dim=1)
+        total = -vecdot(mean, mean.clamp(min=torch.finfo(mean.dtype).tiny).log())
+        entropies.append(torch.stack([data, total, -vecdot(mean, logprobs.mean(dim=1))]))
+    return torch.cat(scores).T, torch.cat(entropies, dim=1)
+
+
+class TokenLosses(torch.autograd.Function):
+    """Cross-entropy for each state. The gradient is taken chunk by chunk, so no logits are kept."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+        losses, gradients = [], []
+        parts = math.ceil(len(states) / _rows(head, PRODUCT_LOGITS))
+        for chunk, target in zip(states.tensor_split(parts), targets.tensor_split(parts)):
+            logprobs = (head @ chunk.T).log_softmax(dim=0).T
+            losses.append(-logprobs.gather(1, target[:, None])[:, 0])
+            # The floor keeps denormal numbers, which are slow on a CPU, out of the product.
+            gradients.append(logprobs.clamp_(min=-60).exp_() @ head - head[target])
+        ctx.save_for_backward(torch.cat(gradients))
+        return torch.cat(losses)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.saved_tensors[0] * grads[0][:, None], None, None

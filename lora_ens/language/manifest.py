@@ -1,0 +1,64 @@
+"""`ensemble.json`: all that an ensemble knows beyond its members' weights."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lora_ens.calibration import Calibrator
+from lora_ens.config import AdapterSettings, TrainSettings
+from lora_ens.errors import LoraEnsError, first_line
+from lora_ens.language.template import Template
+
+MANIFEST = "ensemble.json"
+FORMAT_VERSION = 1
+MIN_DEFAULT_NEW_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Calibration:
+    calibrator: Calibrator
+    conditions: dict[str, Any]  # it applies only while these hold
+    examples: int
+    accuracy: float
+
+
+@dataclass(frozen=True)
+class Manifest:
+    backbone: str
+    fingerprint: str | None = None  # None for adapters from elsewhere, until their backbone is loaded
+    members: dict[str, str] = field(default_factory=dict)  # name -> checksum, in order
+    template: Template = field(default_factory=Template)
+    adapter: AdapterSettings = field(default_factory=AdapterSettings)
+    training: TrainSettings | None = None
+    max_new_tokens: int = MIN_DEFAULT_NEW_TOKENS
+    match: str | float | dict[str, str] = "exact"
+    source: dict[str, Any] | None = None
+    calibration: Calibration | None = None
+    why_uncalibrated: str | None = "It has not been calibrated."
+
+    def write(self, path: Path) -> None:
+        path.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n")
+
+    @classmethod
+    def read(cls, path: Path) -> "Manifest":
+        try:
+            saved = json.loads(path.read_bytes())
+            if (version := saved.pop("format_version")) == FORMAT_VERSION:
+                if calibration := saved["calibration"]:
+                    calibration = Calibration(
+                        **calibration | {"calibrator": Calibrator(**calibration["calibrator"])}
+                    )
+                nested = {
+                    "members": dict(saved["members"]),
+                    "template": Template(**saved["template"]),
+                    "adapter": AdapterSettings(**saved["adapter"]),
+                    "training": saved["training"] and TrainSettings(**saved["training"]),
+                    "calibration": calibration,
+                }
+                return cls(**saved | nested)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise LoraEnsError(f"{path} is damaged ({type(error).__name__}: {first_line(error)}).") from error
+        raise LoraEnsError(
+            f"{path} has format version {version!r}, and this lora-ens reads version {FORMAT_VERSION}. Upgrade lora-ens."
+        )

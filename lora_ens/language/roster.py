@@ -1,0 +1,86 @@
+"""The members of an ensemble at one moment. A swap makes a new roster, so no cache can go stale."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from lora_ens.config import MAX_MEMBERS
+from lora_ens.errors import LoraEnsError
+from lora_ens.language import storage
+from lora_ens.language.backbone import Backbone
+from lora_ens.language.member import Member
+from lora_ens.language.stack import Stack
+from lora_ens.language.tree import Tokens
+from lora_ens.seeds import digest
+
+
+class Roster:
+    def __init__(self, backbone: Backbone, members: Sequence[Member]) -> None:
+        self.backbone, self.members = backbone, list(members)
+        self.names = [member.name for member in members]
+        if not 1 <= len(members) <= MAX_MEMBERS:
+            raise LoraEnsError(f"That makes {len(members)} members; an ensemble has from 1 to {MAX_MEMBERS}.")
+        self.invocation = members[0].invocation
+        for member in members:
+            member.require_fit(backbone)
+            # Some file systems would save two names that differ only by case to one folder.
+            if sum(name.casefold() == member.name.casefold() for name in self.names) > 1:
+                raise LoraEnsError(f"Two members would be named {member.name!r}. Give one another name.")
+            if member.invocation != self.invocation:
+                raise LoraEnsError(
+                    f"Members {members[0].name!r} and {member.name!r} differ in alora_invocation_tokens. "
+                    "Members must all be ordinary LoRA, or all be Activated LoRA that starts at one marker."
+                )
+
+    @cached_property
+    def stack(self) -> Stack:
+        return Stack(self.backbone, self.members)
+
+    @cached_property
+    def checksum(self) -> str:
+        return digest([member.checksum for member in self.members])
+
+    def only(self, names: Sequence[str]) -> "Roster":
+        if isinstance(names, str):
+            raise LoraEnsError(f"Members' names come as a list, such as [{names!r}].")
+        return Roster(self.backbone, [self._named(name) for name in names])
+
+    def without(self, name: str) -> "Roster":
+        leaving = self._named(name)
+        return Roster(self.backbone, [member for member in self.members if member is not leaving])
+
+    def added(self, path: Path, name: str | None) -> "Roster":
+        return Roster(self.backbone, [*self.members, self._read(path, name or path.resolve().name)])
+
+    def replaced(self, name: str, path: Path) -> "Roster":
+        return self.updated([self._read(path, self._named(name).name)])
+
+    def updated(self, members: Sequence[Member]) -> "Roster":
+        """With these members in the place of their namesakes."""
+        new = {member.name: member for member in members}
+        return Roster(self.backbone, [new.get(member.name, member) for member in self.members])
+
+    def activated(self, marker: Tokens) -> "Roster":
+        """As Activated LoRA from `marker` on. Members that have learned one way already keep to it."""
+        if not marker or any(member.is_trained for member in self.members):
+            return self
+        start = {"alora_invocation_tokens": list(marker)}
+        return Roster(
+            self.backbone, [replace(member, config=member.config | start) for member in self.members]
+        )
+
+    def _named(self, name: str) -> Member:
+        if name not in self.names:
+            raise LoraEnsError(f"There is no member {name!r}; the members are {', '.join(self.names)}.")
+        return self.members[self.names.index(name)]
+
+    def _read(self, path: Path, name: str) -> Member:
+        """Read a newcomer. Its shapes may fit another backbone than its own, so check where it came from."""
+        member, home = Member.read(path, name), path.resolve().parent
+        manifest = storage.read_manifest(home) if storage.has_manifest(home) else None
+        if manifest and manifest.fingerprint and member.checksum in manifest.members.values():
+            self.backbone.require_same(manifest.fingerprint, manifest.backbone, path)
+        else:
+            member.require_made_for([self.backbone.name, *(other.backbone_name for other in self.members)])
+        return member

@@ -1,0 +1,65 @@
+"""What counts as the same answer. One rule drives voting, calibration and evaluation."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Callable, Iterable
+from decimal import Decimal, InvalidOperation
+
+from lora_ens.errors import LoraEnsError
+
+Same = Callable[[str, str], bool]
+Match = str | float | Same
+
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+def squad_words(text: str) -> list[str]:
+    """SQuAD's normalisation: lower case, without punctuation or articles."""
+    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
+
+
+def squad_f1(answer: str, gold: str) -> float:
+    ours, theirs = Counter(squad_words(answer)), Counter(squad_words(gold))
+    shared = (ours & theirs).total()
+    return 2 * shared / (ours.total() + theirs.total()) if shared else 0.0
+
+
+def same_text(answer: str, gold: str) -> bool:
+    return answer.strip() == gold.strip()
+
+
+def same_words(answer: str, gold: str) -> bool:
+    return squad_words(answer) == squad_words(gold)
+
+
+def same_number(answer: str, gold: str) -> bool:
+    try:
+        return same_text(answer, gold) or Decimal(answer) == Decimal(gold)
+    except InvalidOperation:
+        return False
+
+
+RULES: dict[str, Same] = {"exact": same_text, "squad": same_words, "numeric": same_number}
+
+
+def matcher(match: Match) -> Same:
+    if callable(match):
+        return match
+    if isinstance(match, str) and match in RULES:
+        return RULES[match]
+    if isinstance(match, int | float) and 0 < match <= 1:
+        return lambda answer, gold: same_text(answer, gold) or squad_f1(answer, gold) >= match
+    raise LoraEnsError(
+        f"match is {match!r}; it must be {', '.join(map(repr, RULES))}, "
+        "an F1 threshold above 0 and at most 1, or a function of two answers."
+    )
+
+
+def is_right(same: Same, answer: str, golds: Iterable[str]) -> bool:
+    return any(same(answer, gold) for gold in golds)
+
+
+def describe(match: Match) -> str | float | dict[str, str]:
+    """The rule as it is saved. A function is only named: loading must never run stored code."""
+    return {"function": getattr(match, "__name__", type(match).__name__)} if callable(match) else match

@@ -1,0 +1,45 @@
+"""Progress with time left: a bar on a terminal, a log line now and then elsewhere."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import Progress
+
+logger = logging.getLogger(__name__)
+
+SECONDS_BEFORE_BAR = 1
+SECONDS_BETWEEN_LINES = 30
+
+
+@contextmanager
+def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yield `advance(count, note="")`. Work that ends quickly shows nothing."""
+    console = Console(stderr=True)
+    bar = Progress(console=console, transient=True, auto_refresh=False, speed_estimate_period=600)
+    task = bar.add_task(label, total=total, completed=done)
+    began = last_line = time.monotonic()
+    advanced = 0
+
+    def advance(count: int, note: str = "") -> None:
+        nonlocal advanced, last_line
+        advanced += count
+        now = time.monotonic()
+        status = f"{label} {done + advanced}/{total} {note}".strip()
+        bar.update(task, advance=count, description=status)
+        if console.is_terminal and now - began > SECONDS_BEFORE_BAR:
+            bar.start()
+            bar.refresh()
+        elif now - last_line > SECONDS_BETWEEN_LINES:
+            last_line = now
+            left = (now - began) / advanced * (total - done - advanced)
+            logger.info("%s, %s left", status, timedelta(seconds=round(left)))
+
+    try:
+        yield advance
+    finally:
+        if bar.live.is_started:
+            bar.stop()

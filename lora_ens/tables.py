@@ -1,0 +1,94 @@
+"""Rows from a user's table file, with text exactly as typed."""
+
+import csv
+import io
+import json
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from charset_normalizer import from_bytes
+
+from lora_ens.errors import LoraEnsError, first_line
+
+Row = dict[str, Any]
+
+# Left to choose among all code pages, the detector misreads short Western European files.
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+SEPARATORS = ",;\t|"
+MAX_ROWS_ABOVE_HEADER = 20
+
+
+def column_key(name: object) -> str:
+    return str(name).strip().lower()
+
+
+def read_table(path: Path, columns: Sequence[str]) -> list[Row]:
+    """Read a file that has `columns`, in any letter case."""
+    try:
+        match path.suffix.lower():
+            case ".csv" | ".tsv" | ".txt":
+                return list(_separated_rows(path, columns))
+            case ".jsonl":
+                return [_json(line, f"Line {n} of {path}") for n, line in _lines(path) if line.strip()]
+            case ".json":
+                return _json(_text(path), str(path))
+            case ".parquet":
+                import pyarrow.parquet
+
+                return pyarrow.parquet.read_table(path).to_pylist()
+    except LoraEnsError:
+        raise
+    except (OSError, ValueError, RecursionError, csv.Error) as error:
+        raise LoraEnsError(f"Cannot read {path}: {first_line(error)}") from error
+    raise LoraEnsError(f"Cannot read {path}: its name must end in .csv, .tsv, .jsonl, .json or .parquet.")
+
+
+def _text(path: Path) -> str:
+    # Threshold 1: prompts may be code or gibberish, which the detector would otherwise take for noise.
+    decoded = from_bytes(path.read_bytes(), cp_isolation=ENCODINGS, threshold=1.0).best()
+    if decoded is None:
+        raise LoraEnsError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.")
+    return str(decoded)
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    return enumerate(io.StringIO(_text(path), newline=None), 1)
+
+
+def _json(text: str, where: str) -> Any:
+    try:
+        return json.loads(text, parse_float=str, parse_int=str)
+    except json.JSONDecodeError as error:
+        raise LoraEnsError(f"{where} is not valid JSON: {error}.") from error
+
+
+def _separated_rows(path: Path, columns: Sequence[str]) -> Iterator[Row]:
+    text = _text(path)
+    separator, above = _find_header(path, text, columns)
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, strict=True)
+    header = next(islice(reader, above, None))
+    if repeated := [name for name in header if name.strip() and header.count(name) > 1]:
+        raise LoraEnsError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
+    for cells in reader:
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise LoraEnsError(
+                f"Line {reader.line_num} of {path} has {len(cells)} cells under {len(header)} headings. "
+                f"Put quotes around text that holds {separator!r}."
+            )
+        if any(cell.strip() for cell in cells):
+            yield dict(zip(header, cells))
+
+
+def _find_header(path: Path, text: str, columns: Sequence[str]) -> tuple[str, int]:
+    """The separator under which a row names `columns`, and the number of rows above that one."""
+    for separator in SEPARATORS:
+        rows = csv.reader(io.StringIO(text, newline=None), delimiter=separator)
+        for above, cells in enumerate(islice(rows, MAX_ROWS_ABOVE_HEADER + 1)):
+            if set(columns) <= set(map(column_key, cells)):
+                return separator, above
+    raise LoraEnsError(
+        f"{path} has no header with the columns {' and '.join(map(repr, columns))}; "
+        f"it begins {text.strip().partition(chr(10))[0][:80]!r}. Rename its columns."
+    )

@@ -1,0 +1,129 @@
+"""SQuAD v1.1 (Rajpurkar et al. 2016, CC BY-SA 4.0): answer a question from a passage."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from lora_ens.errors import DataUnavailable, LoraEnsError, first_line
+from lora_ens.examples import Example, grouped, sample
+from lora_ens.seeds import digest, seed_for
+from lora_ens.tasks.task import Source, Task, data_folder, read_bytes
+
+HUB_ID = "rajpurkar/squad"
+HUB_SECONDS = 5
+HOW_TO_PASS = (
+    "Pass a folder that holds train-v1.1.json and dev-v1.1.json, plain or gzipped: "
+    "make train-adapters TASK=squad DATA=folder (or --data folder)."
+)
+UNSEEN_PASSAGE_EVERY = 10
+# Of dev's articles; the rest are for testing.
+TUNING_SHARE = CALIBRATION_SHARE = 0.2
+
+
+def load(source: Source) -> Task:
+    train, dev = _from_folder(data_folder(source.data)) if source.data else _from_hub()
+    dev_passages = {example.context for example in dev}
+    train = [example for example in train if example.context not in dev_passages]
+    unseen = {p for p in {example.context for example in train} if seed_for(p) % UNSEEN_PASSAGE_EVERY == 0}
+    training = sample([e for e in train if e.context not in unseen], source.train_size, "training")
+    trained_articles = {example.kind for example in training}
+    tuning, calibration, test = _split_by_article(dev)
+    ladder = {
+        "train": sample(training, None, "train step"),
+        "test": sample(
+            [e for e in train if e.context in unseen and e.kind in trained_articles], None, "test step"
+        ),
+        "hold-out": test,
+        "wrong passage": _with_wrong_passages(test),
+    }
+    return Task(
+        match="squad",
+        training=training,
+        calibration=calibration[: source.calibration_size],
+        tuning=tuning,
+        test=test,
+        ladder={
+            step: [replace(e, answers=e.answers[:1]) for e in own] for step, own in ladder.items() if own
+        },
+        familiar="test",
+        note="Dev's articles are split into tuning, calibration and test parts. The ladder counts only a "
+        "question's first gold answer; its steps are trained questions, unseen passages of training articles, "
+        "unseen articles, and those articles' questions under another article's passage.",
+    )
+
+
+def _split_by_article(dev: Sequence[Example]) -> list[list[Example]]:
+    titles = sorted({example.kind for example in dev}, key=digest)
+    first, second = round(len(titles) * TUNING_SHARE), round(len(titles) * (TUNING_SHARE + CALIBRATION_SHARE))
+    parts = titles[:first], titles[first:second], titles[second:]
+    return [sample([example for example in dev if example.kind in part], None, "dev") for part in parts]
+
+
+def _with_wrong_passages(examples: Sequence[Example]) -> list[Example]:
+    groups = grouped(examples, lambda example: example.context)
+    moved = []
+    for index, group in enumerate(groups):
+        later = (groups[(index + step) % len(groups)][0] for step in range(1, len(groups)))
+        if other := next((example for example in later if example.kind != group[0].kind), None):
+            moved += [replace(example, context=other.context) for example in group]
+    return moved
+
+
+def _example(title: str, context: str, question: str, answers: Iterable[str]) -> Example:
+    return Example(question.strip(), tuple(dict.fromkeys(answers)), context.strip(), title)
+
+
+def _from_folder(folder: Path) -> list[list[Example]]:
+    files = [path for path in sorted(folder.iterdir()) if path.name.lower().endswith((".json", ".json.gz"))]
+    splits = []
+    for words in (["train"], ["dev", "valid"]):
+        own = [path for path in files if any(word in path.name.lower() for word in words)]
+        if not own:
+            raise DataUnavailable(f"{folder} has no JSON file with {words[0]!r} in its name. {HOW_TO_PASS}")
+        splits.append(list(dict.fromkeys(example for path in own for example in read_file(path))))
+    return splits
+
+
+def read_file(path: Path) -> list[Example]:
+    content = read_bytes(path)
+    try:
+        examples = [
+            _example(
+                article["title"], paragraph["context"], qa["question"], (a["text"] for a in qa["answers"])
+            )
+            for article in json.loads(content)["data"]
+            for paragraph in article["paragraphs"]
+            for qa in paragraph["qas"]
+        ]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise LoraEnsError(f"{path} is not in SQuAD's official JSON layout ({cause}).") from error
+    if not examples or not all(example.answers for example in examples):
+        raise LoraEnsError(f"{path} has no questions, or some without an answer. Use SQuAD v1.1, not v2.0.")
+    return examples
+
+
+def _from_hub() -> list[list[Example]]:
+    import datasets
+    from huggingface_hub import dataset_info
+
+    was_offline = datasets.config.HF_HUB_OFFLINE
+    try:
+        dataset_info(HUB_ID, timeout=HUB_SECONDS)
+    except Exception:  # the HTTP client's errors share no base class with the Hub's
+        datasets.config.HF_HUB_OFFLINE = True  # use a cached copy or fail, without minutes of retries
+    try:
+        splits = datasets.load_dataset(HUB_ID)
+    except Exception as error:
+        raise DataUnavailable(f"Cannot download {HUB_ID} from the Hugging Face Hub. {HOW_TO_PASS}") from error
+    finally:
+        datasets.config.HF_HUB_OFFLINE = was_offline
+    return [
+        list(
+            dict.fromkeys(
+                _example(r["title"], r["context"], r["question"], r["answers"]["text"]) for r in rows
+            )
+        )
+        for rows in (splits["train"], splits["validation"])
+    ]

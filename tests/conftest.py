@@ -1,0 +1,37 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+from tiny import build_backbone
+
+from lora_ens.language.backbone import Backbone
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", "1")))
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    """A tiny random GPT-2 with a byte-level tokenizer."""
+    return Backbone(build_backbone(tmp_path_factory.mktemp("tiny-gpt2"), "gpt2"))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return Backbone(build_backbone(tmp_path_factory.mktemp("tiny-llama"), "llama"))
+
+
+@pytest.fixture(params=["gpt2", "llama"])
+def backbone(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the real data sets (../shared/data) are absent")
+    return folder

@@ -1,0 +1,133 @@
+"""Ours = PEFT."""
+
+import numpy as np
+import pytest
+import torch
+from tiny import (
+    ANSWERS,
+    QUESTIONS,
+    peft_model,
+    plain_distributions,
+    plain_logprobs,
+    plain_tokens,
+    random_ensemble,
+)
+
+from lora_ens.config import TrainSettings
+from lora_ens.examples import read_examples
+from lora_ens.language import layer
+from lora_ens.language.backbone import Backbone
+from lora_ens.language.schedule import Step
+from lora_ens.language.training import Trainer
+
+both_kinds = pytest.mark.parametrize("activated", [False, True], ids=["ordinary", "activated"])
+
+
+@pytest.fixture(params=[0, 10**6], ids=["by-span", "masked"])
+def both_products(request, monkeypatch):
+    monkeypatch.setattr(layer, "FEW_TOKENS", request.param)
+
+
+@torch.no_grad()
+def check_against_peft(backbone, ensemble, folder):
+    ensemble.save_pretrained(folder)
+    scored = ensemble.score(QUESTIONS, ANSWERS)
+    written = ensemble.predict(QUESTIONS, max_new_tokens=5)
+    tokens = [plain_tokens(backbone, row) for row in QUESTIONS]
+    assert min(np.ptp(p.token_logprobs, axis=0).max() for p in scored) > 0.02
+    for member, name in enumerate(ensemble.members):
+        model = peft_model(backbone, folder / name)
+        for (prompt, answer), given, own in zip(tokens, scored, written):
+            np.testing.assert_allclose(
+                given.token_logprobs[member], plain_logprobs(model, prompt, answer), atol=1e-3
+            )
+            expected = plain_logprobs(model, prompt, own.token_ids)
+            np.testing.assert_allclose(own.token_logprobs[member], expected, atol=1e-3)
+            draft = own.drafts[member]
+            uncached = plain_distributions(model, prompt, draft.token_ids).max(dim=1)
+            assert uncached.indices.tolist() == draft.token_ids
+            np.testing.assert_allclose(draft.token_logprobs[0], uncached.values, atol=1e-3)
+
+
+@both_kinds
+def test_scores_and_cached_decoding_equal_peft(backbone, activated, both_products, tmp_path):
+    check_against_peft(backbone, random_ensemble(backbone, activated=activated), tmp_path)
+
+
+@pytest.fixture(scope="module")
+def real_gpt2():
+    return Backbone("openai-community/gpt2")
+
+
+@both_kinds
+def test_real_gpt2_equals_peft(real_gpt2, activated, tmp_path):
+    check_against_peft(real_gpt2, random_ensemble(real_gpt2, 2, activated=activated, size=0.02), tmp_path)
+
+
+@pytest.mark.parametrize("target", ["attn.c_proj", "c_attn"])
+def test_square_and_oblong_layers_are_not_transposed(gpt2, target, tmp_path):
+    check_against_peft(gpt2, random_ensemble(gpt2, target_modules=[target], size=0.3), tmp_path)
+
+
+@both_kinds
+@pytest.mark.parametrize("pass_tokens", [1, 4096], ids=["accumulated", "one-pass"])
+def test_gradients_equal_peft(backbone, activated, pass_tokens, both_products, tmp_path):
+    ensemble = random_ensemble(backbone, activated=activated)
+    ensemble.save_pretrained(tmp_path)
+    encoder = ensemble._encoder(ensemble._roster)
+    prompts = encoder.prompts(read_examples(QUESTIONS, labelled=True))
+    settings = TrainSettings(pass_tokens=pass_tokens)
+    trainer = Trainer(
+        backbone, ensemble._roster.members, prompts, encoder.answers(ANSWERS, prompts), settings
+    )
+    batches = [[0, 2, 3], [1, 4, 5, 0], [6, 3, 3]]
+    losses = trainer.backward(Step([prompt.frozen for prompt in prompts], batches), 0)
+
+    tokens = [plain_tokens(backbone, row) for row in QUESTIONS]
+    for member, batch in enumerate(batches):
+        model = peft_model(backbone, tmp_path / f"seed-{member}", is_trainable=True)
+        loss = -torch.cat([plain_logprobs(model, *tokens[index]) for index in batch]).mean()
+        loss.backward()
+        assert losses[member].item() == pytest.approx(loss.item(), abs=1e-4)
+        for name, factors in trainer.stack.factors.items():
+            theirs = model.base_model.model.get_submodule(name)
+            assert factors.a.grad[member].abs().max() > 0
+            torch.testing.assert_close(
+                factors.a.grad[member], theirs.lora_A.default.weight.grad, atol=1e-4, rtol=1e-3
+            )
+            torch.testing.assert_close(
+                factors.b.grad[member].T, theirs.lora_B.default.weight.grad, atol=1e-4, rtol=1e-3
+            )
+
+
+@torch.no_grad()
+def test_token_measures_equal_their_definitions(gpt2, tmp_path):
+    ensemble = random_ensemble(gpt2)
+    ensemble.save_pretrained(tmp_path)
+    [ours] = ensemble.score(QUESTIONS[:1], ANSWERS[:1])
+    tokens = plain_tokens(gpt2, QUESTIONS[0])
+    logp = torch.stack(
+        [plain_distributions(peft_model(gpt2, tmp_path / name), *tokens) for name in ensemble.members]
+    )
+    log_mean = logp.exp().mean(0).log()
+
+    def kl(p, q):
+        return (p.exp() * (p - q)).sum(-1)
+
+    expected = {
+        "entropy": -(log_mean.exp() * log_mean).sum(-1),
+        "mutual_information": kl(logp, log_mean).mean(0),
+        "reverse_mutual_information": kl(log_mean, logp).mean(0),
+        "epkl": kl(logp[:, None], logp[None]).mean((0, 1)),
+    }
+    for name, values in expected.items():
+        assert values.min() > 0.01
+        np.testing.assert_allclose(ours.token_measures[name], values, atol=1e-4)
+    by = ours.measures
+    assert by["epkl"] == pytest.approx(by["mutual_information"] + by["reverse_mutual_information"])
+    likelihoods = np.exp(ours.token_logprobs.sum(axis=1))
+    assert (ours.likelihood, ours.disagreement) == pytest.approx(
+        (likelihoods.mean(), likelihoods.std()), abs=0
+    )
+    rmi = np.log(likelihoods.mean()) - np.log(likelihoods).mean()
+    assert by["answer_reverse_mutual_information"] == pytest.approx(rmi)

@@ -1,0 +1,108 @@
+"""Tiny random models, and the plain PEFT twin that the engine is compared with."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from peft import PeftModel
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, LlamaConfig, PreTrainedTokenizerFast
+
+from lora_ens import LoraEnsemble
+
+END = "<|endoftext|>"
+MERGES = [("A", "n"), ("An", "s"), ("w", "e"), ("we", "r"), ("Ans", "wer"), ("Ġ", "7"), ("a", "b")]
+PASSAGES = ["The river runs north past the old mill.", "Ada wrote the first program in 1843, in London."]
+QUESTIONS = [
+    {"context": PASSAGES[0], "prompt": "Which way does it run?", "answer": "north"},
+    {"context": PASSAGES[1], "prompt": "Who wrote it?", "answer": "Ada"},
+    {"context": PASSAGES[0], "prompt": "Which building?", "answer": "the old mill"},
+    {"prompt": "3 + 4?", "answer": "7"},
+    {"context": PASSAGES[1], "prompt": "When?", "answer": "1843"},
+    {"context": PASSAGES[1], "prompt": "Where?", "answer": "London"},
+    {"prompt": "3 + 40?", "answer": "43"},
+]
+ANSWERS = [row["answer"] for row in QUESTIONS]
+
+
+def build_backbone(folder, kind="gpt2", seed=0, **changes):
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, MERGES), END]
+    tokenizer = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, MERGES))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END, pad_token=END).save_pretrained(folder)
+    end = len(pieces) - 1
+    shape = {"vocab_size": end + 1, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    shape |= {
+        "max_position_embeddings": 1024,
+        "initializer_range": 0.2,
+        "bos_token_id": end,
+        "eos_token_id": end,
+    }
+    if kind == "gpt2":
+        config = GPT2Config(**shape | changes)
+    else:
+        config = LlamaConfig(**shape | changes, intermediate_size=48, num_key_value_heads=2)
+    torch.manual_seed(seed)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
+def random_ensemble(backbone, members=3, *, activated=False, size=0.1, **settings):
+    """An ensemble whose B is not zero: a fresh one would equal the bare backbone and prove nothing."""
+    ensemble = LoraEnsemble(backbone, members, **settings)
+    roster = ensemble._roster
+    if activated:
+        roster = roster.activated(ensemble._encoder(roster).marker)
+    randomised = []
+    for member in roster.members:
+        generator = torch.Generator().manual_seed(int(member.name.removeprefix("seed-")))
+        weights = {
+            n: (a, torch.randn(b.shape, generator=generator) * size) for n, (a, b) in member.weights.items()
+        }
+        randomised.append(replace(member, weights=weights))
+    ensemble._roster = roster.updated(randomised)
+    return ensemble
+
+
+def peft_model(backbone, folder, **options):
+    return PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(backbone.name), folder, **options
+    ).eval()
+
+
+def plain_tokens(backbone, row):
+    """The prompt's and the answer's tokens, built as the docs tell a user of plain PEFT to."""
+    tokenizer = AutoTokenizer.from_pretrained(backbone.name)
+    context = row["context"] + "\n" if row.get("context") else ""
+    pieces = [context, "Question:", f" {row['prompt']}\nAnswer:", f" {row.get('answer')}"]
+    *prompt, answer = (
+        tokenizer.encode(p, add_special_tokens=False, split_special_tokens=True) for p in pieces
+    )
+    return [token for piece in prompt for token in piece], [*answer, tokenizer.eos_token_id]
+
+
+def plain_distributions(model, prompt, answer, **options):
+    """[tokens, vocabulary] log-probabilities from one uncached pass."""
+    logits = model(input_ids=torch.tensor([prompt + answer[:-1]]), **options).logits[0]
+    return logits[-len(answer) :].log_softmax(-1)
+
+
+def plain_logprobs(model, prompt, answer, **options):
+    return plain_distributions(model, prompt, answer, **options)[range(len(answer)), answer]
+
+
+def weights(ensemble, name):
+    member = ensemble._roster.members[ensemble.members.index(name)]
+    return torch.cat([tensor.flatten() for _, pair in sorted(member.weights.items()) for tensor in pair])
+
+
+def assert_same(ours, theirs, atol=1e-4):
+    assert len(ours) == len(theirs) > 0
+    for one, other in zip(ours, theirs):
+        assert (one.answer, one.samples, one.token_ids) == (other.answer, other.samples, other.token_ids)
+        np.testing.assert_allclose(one.token_logprobs, other.token_logprobs, atol=atol)
+
+
+def snapshot(folder):
+    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
