@@ -1,12 +1,16 @@
 """From an answer's measures to the probability that it is right."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import numpy as np
 
 from lora_ens.errors import LoraEnsError
+from lora_ens.examples import Example
+from lora_ens.matching import Same, is_right
+from lora_ens.prediction import Prediction
 from lora_ens.uncertainty import Array
 
 MIN_OF_EACH_OUTCOME = 10
@@ -39,18 +43,20 @@ class CannotCalibrate(LoraEnsError):
 
 @dataclass(frozen=True)
 class Calibrator:
-    """A logistic regression, held as plain numbers."""
+    """A logistic regression, held as plain numbers. A cut-off answer is a fragment, and gets 0."""
 
     weights: dict[str, float]
     intercept: float
 
     @classmethod
-    def fit(cls, predictions: Sequence[Judged], right: Sequence[bool]) -> "Calibrator":
+    def fit(
+        cls, answers: Sequence[Judged], right: Sequence[bool], names: Sequence[str] = CALIBRATED_MEASURES
+    ) -> "Calibrator":
         from sklearn.linear_model import LogisticRegression
         from sklearn.preprocessing import StandardScaler
 
-        right = [hit for hit, prediction in zip(right, predictions) if not prediction.cut_off]
-        predictions = [prediction for prediction in predictions if not prediction.cut_off]
+        right = [hit for hit, answer in zip(right, answers) if not answer.cut_off]
+        answers = [answer for answer in answers if not answer.cut_off]
         hits, misses = sum(right), len(right) - sum(right)
         if min(hits, misses) < MIN_OF_EACH_OUTCOME:
             raise CannotCalibrate(
@@ -58,19 +64,57 @@ class Calibrator:
                 f"answers to learn from, and found {hits} right and {misses} wrong."
             )
         # Rounding keeps the scaler from blowing up a measure that is constant but for float noise.
-        features = _features(predictions, CALIBRATED_MEASURES).round(5)
+        features = _features(answers, names).round(5)
         scaler = StandardScaler().fit(features)
         # The measures overlap heavily; the penalty keeps a few hundred rows from setting them at odds.
         model = LogisticRegression(C=0.3, max_iter=1000).fit(scaler.transform(features), right)
         weights = model.coef_[0] / scaler.scale_
-        intercept = float(model.intercept_[0] - weights @ scaler.mean_)
-        return cls(dict(zip(CALIBRATED_MEASURES, weights.tolist())), intercept)
+        return cls(dict(zip(names, weights.tolist())), float(model.intercept_[0] - weights @ scaler.mean_))
 
-    def __call__(self, predictions: Sequence[Judged]) -> Array:
-        """An answer that was cut off gets 0: its measures describe a fragment."""
-        logits = _features(predictions, list(self.weights)) @ list(self.weights.values()) + self.intercept
-        return np.exp(-np.logaddexp(0, -logits)) * [not prediction.cut_off for prediction in predictions]
+    def __call__(self, answers: Sequence[Judged]) -> Array:
+        logits = _features(answers, list(self.weights)) @ list(self.weights.values()) + self.intercept
+        return np.exp(-np.logaddexp(0, -logits)) * [not answer.cut_off for answer in answers]
 
 
-def _features(predictions: Sequence[Judged], names: Sequence[str]) -> Array:
-    return np.array([[p.measures[name] for name in names] for p in predictions]).reshape(-1, len(names))
+def _features(answers: Sequence[Judged], names: Sequence[str]) -> Array:
+    return np.array([[answer.measures[name] for name in names] for answer in answers]).reshape(-1, len(names))
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A calibrator for the ensemble, and one for each member alone, so that the two compare fairly."""
+
+    ensemble: Calibrator
+    members: list[Calibrator | None]
+    conditions: dict[str, Any]  # it applies only while these hold
+    examples: int
+
+    @classmethod
+    def fit(
+        cls,
+        predictions: Sequence[Prediction],
+        examples: Sequence[Example],
+        same: Same,
+        conditions: dict[str, Any],
+    ) -> "Calibration":
+        def calibrator(own: Sequence[Prediction]) -> Calibrator:
+            return Calibrator.fit(own, [is_right(same, p.answer, e.answers) for p, e in zip(own, examples)])
+
+        ensemble = calibrator(predictions)
+        members: list[Calibrator | None] = [None] * len(predictions[0].drafts)
+        for member in range(len(members)):
+            with suppress(CannotCalibrate):
+                members[member] = calibrator([prediction.drafts[member] for prediction in predictions])
+        return cls(ensemble, members, conditions, len(examples))
+
+    @classmethod
+    def from_saved(cls, saved: dict[str, Any]) -> "Calibration":
+        members = [member and Calibrator(**member) for member in saved["members"]]
+        return cls(Calibrator(**saved["ensemble"]), members, dict(saved["conditions"]), saved["examples"])
+
+    def apply(self, prediction: Prediction) -> Prediction:
+        def confident(answer: Prediction, calibrator: Calibrator | None) -> Prediction:
+            return replace(answer, confidence=float(calibrator([answer])[0])) if calibrator else answer
+
+        drafts = list(map(confident, prediction.drafts, self.members))
+        return replace(confident(prediction, self.ensemble), drafts=drafts)

@@ -19,9 +19,8 @@ def run(main: Callable[..., None]) -> None:
     for cls in classes:
         parser.add_class_arguments(cls)
     given = parser.parse_args()
-    logger = logging.getLogger("lora_ens")
-    logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("lora_ens").setLevel(logging.INFO)
     try:
         main(*(cls(**{field.name: given[field.name] for field in fields(cls)}) for cls in classes))
     except LoraEnsError as error:

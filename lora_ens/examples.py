@@ -44,7 +44,7 @@ def read_examples(source: Any, *, labelled: bool) -> list[Example]:
         source = source.astype(object).where(source.notna(), None).to_dict("records")
     if isinstance(source, Mapping) or not isinstance(source, Iterable):
         raise LoraEnsError(
-            f"Examples must be a path, a DataFrame, a Dataset or a list of dicts, not a {type(source).__name__}."
+            f"Examples must be a path, DataFrame, Dataset or list of dicts, not a {type(source).__name__}."
         )
     examples = [_example(row, f"Example {number}", labelled) for number, row in enumerate(source, 1)]
     if labelled and not examples:

@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -14,7 +16,8 @@ from lora_ens.errors import LoraEnsError, first_line
 
 Row = dict[str, Any]
 
-# Left to choose among all code pages, the detector misreads short Western European files.
+# In order of preference. Left to judge which reading looks likeliest, the library misreads short files
+# and prompts that are not prose.
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 SEPARATORS = ",;\t|"
 MAX_ROWS_ABOVE_HEADER = 20
@@ -46,11 +49,10 @@ def read_table(path: Path, columns: Sequence[str]) -> list[Row]:
 
 
 def _text(path: Path) -> str:
-    # Threshold 1: prompts may be code or gibberish, which the detector would otherwise take for noise.
-    decoded = from_bytes(path.read_bytes(), cp_isolation=ENCODINGS, threshold=1.0).best()
-    if decoded is None:
+    readings = from_bytes(path.read_bytes(), cp_isolation=ENCODINGS, threshold=math.inf)
+    if not readings:
         raise LoraEnsError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.")
-    return str(decoded)
+    return str(min(readings, key=lambda reading: ENCODINGS.index(reading.encoding)))
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -69,7 +71,7 @@ def _separated_rows(path: Path, columns: Sequence[str]) -> Iterator[Row]:
     separator, above = _find_header(path, text, columns)
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, strict=True)
     header = next(islice(reader, above, None))
-    if repeated := [name for name in header if name.strip() and header.count(name) > 1]:
+    if repeated := [name for name, count in Counter(map(column_key, header)).items() if name and count > 1]:
         raise LoraEnsError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
     for cells in reader:
         if any(cell.strip() for cell in cells[len(header) :]):

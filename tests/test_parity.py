@@ -25,7 +25,7 @@ both_kinds = pytest.mark.parametrize("activated", [False, True], ids=["ordinary"
 
 @pytest.fixture(params=[0, 10**6], ids=["by-span", "masked"])
 def both_products(request, monkeypatch):
-    monkeypatch.setattr(layer, "FEW_TOKENS", request.param)
+    monkeypatch.setattr(layer, "MASKED_UP_TO", request.param)
 
 
 @torch.no_grad()
@@ -131,3 +131,14 @@ def test_token_measures_equal_their_definitions(gpt2, tmp_path):
     )
     rmi = np.log(likelihoods.mean()) - np.log(likelihoods).mean()
     assert by["answer_reverse_mutual_information"] == pytest.approx(rmi)
+
+
+@torch.no_grad()
+def test_peft_agrees_on_a_prompt_that_repeats_the_marker_once_told_the_offset(gpt2, tmp_path):
+    ensemble, row = random_ensemble(gpt2, 1, activated=True), QUESTIONS[0] | {"prompt": "a\nQuestion: b"}
+    ensemble.save_pretrained(tmp_path)
+    [ours] = ensemble.score([row], [row["answer"]])[0].token_logprobs
+    model, (prompt, answer) = peft_model(gpt2, tmp_path / "seed-0"), plain_tokens(gpt2, row)
+    offset = len(prompt + answer[:-1]) - len(gpt2.tokenizer.encode(row["context"] + "\n"))
+    np.testing.assert_allclose(ours, plain_logprobs(model, prompt, answer, alora_offsets=[offset]), atol=1e-3)
+    assert np.abs(ours - plain_logprobs(model, prompt, answer).numpy()).max() > 0.01

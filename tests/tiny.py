@@ -1,5 +1,6 @@
 """Tiny random models, and the plain PEFT twin that the engine is compared with."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -106,3 +107,22 @@ def assert_same(ours, theirs, atol=1e-4):
 
 def snapshot(folder):
     return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def write_squad(folder):
+    """Files in the official layout. Answers are "y" or "n" at random, so some guesses are right."""
+    random = np.random.default_rng(0)
+
+    def paragraph(name):
+        answers = [[{"text": "y" if random.random() < 0.6 else "n"}] for _ in range(6)]
+        qas = [{"question": f"<b>{n}</b> of {name}?", "answers": own} for n, own in enumerate(answers)]
+        return {"context": f"Passage {name}.", "qas": qas}
+
+    folder.mkdir(exist_ok=True)
+    for split in ("train", "dev"):
+        titles = [f"{split[0]}{n}" for n in range(10)]
+        data = [
+            {"title": title, "paragraphs": [paragraph(f"{title}-{n}") for n in range(4)]} for title in titles
+        ]
+        (folder / f"{split}-v1.1.json").write_text(json.dumps({"data": data}))
+    return str(folder)

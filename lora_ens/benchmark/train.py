@@ -43,8 +43,8 @@ def train_task(source: Source, run: TrainRun, adapter: AdapterSettings, training
     out = Path(run.out or Path("adapters", source.task))
     if storage.has_manifest(out) and not run.overwrite:
         raise LoraEnsError(
-            f"{out} already holds a finished ensemble. To replace it, pass OVERWRITE=1 (or --overwrite true); "
-            "to keep it, OUT=folder (or --out folder)."
+            f"{out} already holds a finished ensemble. To replace it, pass OVERWRITE=1 "
+            "(or --overwrite true); to keep it, OUT=folder (or --out folder)."
         )
     ensemble = LoraEnsemble(run.backbone, run.members, run.seed, match=task.match, **asdict(adapter))
     ensemble.require_room(out)

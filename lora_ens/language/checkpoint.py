@@ -50,7 +50,7 @@ class Checkpoint:
         """Save if it is time to."""
         if not last and time.monotonic() - self._saved_at < SECONDS_BETWEEN_SAVES:
             return
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for index, parameter in enumerate(self.parameters):
             state = {"weight": parameter.detach(), **self.optimizer.state[parameter]}
             tensors |= {f"{index}.{name}": tensor for name, tensor in state.items()}

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from lora_ens.calibration import Calibrator, CannotCalibrate
+from lora_ens.calibration import Calibration, CannotCalibrate
 from lora_ens.config import (
     DEFAULT_BACKBONE,
     MAX_MEMBERS,
@@ -22,13 +22,13 @@ from lora_ens.examples import as_text, read_examples, split_validation
 from lora_ens.language import storage
 from lora_ens.language.answering import Answering
 from lora_ens.language.backbone import Backbone
-from lora_ens.language.manifest import Calibration, Manifest
+from lora_ens.language.manifest import Manifest
 from lora_ens.language.member import Member
 from lora_ens.language.roster import Roster
 from lora_ens.language.schedule import Schedule
 from lora_ens.language.template import Encoder
 from lora_ens.language.training import Trainer
-from lora_ens.matching import Match, describe, is_right, matcher
+from lora_ens.matching import Match, describe, matcher
 from lora_ens.prediction import Prediction
 from lora_ens.progress import progress
 
@@ -207,12 +207,8 @@ class LoraEnsemble:
         It then applies to `predict` with the same members, precision, `match` and decoding `settings`.
         """
         given = read_examples(examples, labelled=True)
-        same = matcher(self.match)
-        answered = list(zip(self.predict(given, **settings), given))
-        right = [not p.cut_off and is_right(same, p.answer, example.answers) for p, example in answered]
-        calibrator = Calibrator.fit([prediction for prediction, _ in answered], right)
         conditions = self._conditions(self._answer_settings(settings))
-        calibration = Calibration(calibrator, conditions, len(right), sum(right) / len(right))
+        calibration = Calibration.fit(self.predict(given, **settings), given, matcher(self.match), conditions)
         self._manifest = replace(self._manifest, calibration=calibration, why_uncalibrated=None)
         return self
 
@@ -231,10 +227,7 @@ class LoraEnsemble:
         calibration = None if self.why_no_confidence(**settings) else self._manifest.calibration
         encoded = answering.encoder.prompts(read_examples(prompts, labelled=False))
         predictions = _gather("Answering", len(encoded), answering.predict(encoded, matcher(self.match)))
-        if calibration is None:
-            return predictions
-        confidences = calibration.calibrator(predictions).tolist()
-        return [replace(p, confidence=confidence) for p, confidence in zip(predictions, confidences)]
+        return list(map(calibration.apply, predictions)) if calibration else predictions
 
     def score(self, prompts: Any, answers: Sequence[str], **settings: Any) -> list[Prediction]:
         """Judge answers of your own. No member writes one, so there are no samples and no confidence."""
@@ -244,6 +237,8 @@ class LoraEnsemble:
                 f"answers must be a list with one answer for each of the {len(given)} prompts."
             )
         texts = [as_text(answer, f"Answer {number}") for number, answer in enumerate(answers, 1)]
+        if missing := [n for n, answer in enumerate(answers, 1) if answer is None or answer != answer]:
+            raise LoraEnsError(f"Answer {missing[0]} is missing. Fill it in or leave its prompt out.")
         answering = self._answering(settings)
         encoded = answering.encoder.prompts(given)
         tokens = answering.encoder.answers(texts, encoded)

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# Up to this many tokens, a CPU waits on memory rather than on arithmetic.
-FEW_TOKENS = 96
+# Up to this many tokens times members, a CPU loses more to calls than to masked arithmetic.
+MASKED_UP_TO = 960
 
 
 class Factors(NamedTuple):
@@ -61,7 +61,7 @@ class StackedLinear(nn.Module):
         if factors := self.route.factors.get(self.name):
             x, owners = self._dropped(x).to(y.dtype), self.route.owners
             a, b, scale = (tensor.to(y.dtype) for tensor in factors)
-            if len(x) <= FEW_TOKENS or x.device.type != "cpu":
+            if len(x) * len(a) <= MASKED_UP_TO or x.device.type != "cpu":
                 # Calls cost more than arithmetic here: apply every adapter to every token, then mask.
                 low = F.linear(x, a.flatten(0, 1)).unflatten(1, a.shape[:2])
                 y.addmm_((low * owners.mask * scale[..., 0]).flatten(1).to(y.dtype), b.flatten(0, 1))

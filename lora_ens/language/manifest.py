@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lora_ens.calibration import Calibrator
+from lora_ens.calibration import Calibration
 from lora_ens.config import AdapterSettings, TrainSettings
 from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.language.template import Template
@@ -13,14 +13,6 @@ from lora_ens.language.template import Template
 MANIFEST = "ensemble.json"
 FORMAT_VERSION = 1
 MIN_DEFAULT_NEW_TOKENS = 32
-
-
-@dataclass(frozen=True)
-class Calibration:
-    calibrator: Calibrator
-    conditions: dict[str, Any]  # it applies only while these hold
-    examples: int
-    accuracy: float
 
 
 @dataclass(frozen=True)
@@ -45,20 +37,14 @@ class Manifest:
         try:
             saved = json.loads(path.read_bytes())
             if (version := saved.pop("format_version")) == FORMAT_VERSION:
-                if calibration := saved["calibration"]:
-                    calibration = Calibration(
-                        **calibration | {"calibrator": Calibrator(**calibration["calibrator"])}
-                    )
                 nested = {
                     "members": dict(saved["members"]),
                     "template": Template(**saved["template"]),
                     "adapter": AdapterSettings(**saved["adapter"]),
                     "training": saved["training"] and TrainSettings(**saved["training"]),
-                    "calibration": calibration,
+                    "calibration": saved["calibration"] and Calibration.from_saved(saved["calibration"]),
                 }
                 return cls(**saved | nested)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise LoraEnsError(f"{path} is damaged ({type(error).__name__}: {first_line(error)}).") from error
-        raise LoraEnsError(
-            f"{path} has format version {version!r}, and this lora-ens reads version {FORMAT_VERSION}. Upgrade lora-ens."
-        )
+        raise LoraEnsError(f"{path} has format version {version!r}, not {FORMAT_VERSION}. Upgrade lora-ens.")

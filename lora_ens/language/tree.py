@@ -69,7 +69,7 @@ class Tree:
         arena: Arena | None = None,
         slots: int = 0,
     ) -> None:
-        """A tree that is read more than once keeps its cache in `arena`, at first with `slots` for each lane."""
+        """A tree that is read more than once keeps its cache in `arena`, at first `slots` a lane."""
         self.arena, self.slots = arena, slots
         self.lanes = {member: Lane() for member in members}
         self.context = context

@@ -48,8 +48,8 @@ def load(source: Source) -> Task:
         },
         familiar="test",
         note="Dev's articles are split into tuning, calibration and test parts. The ladder counts only a "
-        "question's first gold answer; its steps are trained questions, unseen passages of training articles, "
-        "unseen articles, and those articles' questions under another article's passage.",
+        "question's first gold answer. Its steps are trained questions, unseen passages of training "
+        "articles, unseen articles, and those articles' questions under another article's passage.",
     )
 
 

@@ -1,0 +1,166 @@
+"""Run a saved ensemble over its task's held-out questions and ladder."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from lora_ens.answer_metrics import AnswerMetrics
+from lora_ens.benchmark.rows import GREEDY, SAMPLED, TEN_SAMPLES, Evaluation, Graded, Row
+from lora_ens.calibration import CannotCalibrate
+from lora_ens.config import AnswerSettings, Choice, Settings
+from lora_ens.errors import DataUnavailable, LoraEnsError
+from lora_ens.examples import Example
+from lora_ens.language import storage
+from lora_ens.language.ensemble import LoraEnsemble
+from lora_ens.seeds import digest
+from lora_ens.tasks import load_task
+from lora_ens.tasks.task import Source, Task
+
+logger = logging.getLogger(__name__)
+
+MIN_STEP = 25  # all of mutation's familiar prompts
+DECODINGS: dict[str, dict] = {
+    GREEDY: {},
+    SAMPLED: {"temperature": 1.0, "choose": "vote"},
+    TEN_SAMPLES: {"estimator": "single_sampled", "choose": "vote"},
+}
+
+
+@dataclass(frozen=True)
+class EvalRun(Settings):
+    """What to evaluate.
+
+    Args:
+        ensemble: An ensemble's folder. Default: every one in adapters/.
+        out: Each ensemble's rows and report go to a folder of its name in here.
+        limit: Held-out questions to answer greedily.
+        step_limit: Questions at each step of the ladder; 0 skips it. Default: a quarter of limit in all,
+            but at least 25 a step.
+        steps: The steps to run, beside the familiar one. Default: all.
+        part: The held-out part to use. Choose settings on tuning, and report on test.
+        members: Use only the first so many members.
+        choose: How the greedy answer is chosen.
+        data: Where the task's files are now, if they have moved.
+        trivia: For arithmetic's last step, an NQ-open JSON Lines file.
+        seed: Seeds the samples.
+        batch_tokens: Most tokens whose keys and values are held at once. Raise it on a GPU.
+    """
+
+    ensemble: str | None = None
+    out: str = "reports"
+    limit: int = 1000
+    step_limit: int | None = None
+    steps: list[str | int] | None = None
+    part: Literal["test", "tuning"] = "test"
+    members: int | None = None
+    choose: Choice = AnswerSettings.choose
+    data: str | None = None
+    trivia: str | None = None
+    seed: int = 0
+    batch_tokens: int = AnswerSettings.batch_tokens
+
+    def __post_init__(self) -> None:
+        self._number("limit", 1, whole=True)
+        for name, least in (("step_limit", 0), ("members", 1)):
+            if getattr(self, name) is not None:
+                self._number(name, least, whole=True)
+
+    def folders(self) -> list[Path]:
+        found = [Path(self.ensemble)] if self.ensemble else sorted(Path("adapters").glob("*/"))
+        if folders := [folder for folder in found if storage.has_manifest(folder)]:
+            return folders
+        raise LoraEnsError(
+            f"There is no finished ensemble in {self.ensemble or 'adapters/'}. "
+            "Train one with: make train-adapters TASK=mutation"
+        )
+
+
+def evaluate(folder: Path, run: EvalRun) -> Evaluation:
+    saved = storage.read_manifest(folder).source or {}
+    if "task" not in saved:
+        raise DataUnavailable("It was not trained on one of the benchmark's tasks.")
+    moved = {name: path for name in ("data", "trivia") if (path := getattr(run, name))}
+    source = Source().updated(**saved | moved)
+    task = load_task(source)
+    questions, ladder = getattr(task, run.part)[: run.limit], _ladder(task, run)
+    if not questions:
+        raise DataUnavailable(f"Its data is too small to have a {run.part} part.")
+    ensemble = LoraEnsemble.from_pretrained(folder)
+    ensemble = ensemble.with_members(ensemble.members[: run.members])
+    settings = {"choose": run.choose, "seed": run.seed, "batch_tokens": run.batch_tokens}
+    if (why := ensemble.why_no_confidence(**settings)) and task.calibration:
+        logger.info("Calibrating for this evaluation. %s", why)
+        try:
+            why = ensemble.calibrate(task.calibration, **settings).why_no_confidence(**settings)
+        except CannotCalibrate as error:
+            why = str(error)
+
+    on_ladder = [(step, example) for step, examples in ladder.items() for example in examples]
+    rows = _answer(ensemble, [(None, example) for example in questions] + on_ladder, GREEDY, settings)
+    for decoding in (SAMPLED, TEN_SAMPLES) if ladder else ():
+        rows += _answer(ensemble, on_ladder, decoding, settings)
+    about = {
+        "task": source.task,
+        "backbone": ensemble.backbone.name,
+        "members": ensemble.members,
+        "training_examples": len(task.training),
+        "match": ensemble.match,
+        "familiar": task.familiar,
+        "note": task.note,
+        "why_no_confidence": why,
+        "settings": asdict(run),
+    }
+    return Evaluation(about, rows)
+
+
+def _ladder(task: Task, run: EvalRun) -> dict[str, list[Example]]:
+    steps = {task.familiar, *map(str, task.ladder if run.steps is None else run.steps)}
+    if unknown := steps - {task.familiar, *task.ladder}:
+        raise LoraEnsError(f"There is no step {min(unknown)!r}; choose from {', '.join(task.ladder)}.")
+    size = (
+        max(min(MIN_STEP, run.limit), run.limit // 4 // len(steps))
+        if run.step_limit is None
+        else run.step_limit
+    )
+    return {
+        step: examples[:size] for step, examples in task.ladder.items() if step in steps and examples[:size]
+    }
+
+
+def _answer(
+    ensemble: LoraEnsemble, asked: Sequence[tuple[str | None, Example]], decoding: str, settings: dict
+) -> list[Row]:
+    logger.info("Answering %d questions: %s.", len(asked), decoding)
+    predictions = ensemble.predict([example for _, example in asked], **settings | DECODINGS[decoding])
+    # Each row's chosen answer, then its members'.
+    answers = [
+        (p, example) for chosen, (_, example) in zip(predictions, asked) for p in (chosen, *chosen.drafts)
+    ]
+    scores = AnswerMetrics(keep_in_memory=True).compute(
+        predictions=[p.answer for p, _ in answers],
+        references=[list(example.answers) for _, example in answers],
+        match=ensemble.match,
+        average=False,
+    )
+    graded = (
+        Graded(p.answer, right, f1, p.cut_off, p.confidence, p.measures)
+        for (p, _), right, f1 in zip(answers, scores["exact_match"], scores["f1"])
+    )
+    return [
+        Row(
+            step=step,
+            decoding=decoding,
+            group=digest(example.group)[:12],
+            kind=example.kind,
+            prompt=example.prompt,
+            golds=list(example.answers),
+            tokens=list(zip(p.tokens, np.exp(p.token_measures["token_log_likelihood"]).tolist())),
+            chosen=next(graded),
+            members=[next(graded) for _ in p.drafts],
+        )
+        for p, (step, example) in zip(predictions, asked)
+    ]

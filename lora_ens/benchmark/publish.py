@@ -1,0 +1,40 @@
+"""From an evaluation's rows to its printed tables, figure files and HTML page."""
+
+from pathlib import Path
+
+from lora_ens.benchmark import figures, summary
+from lora_ens.benchmark.rows import Evaluation, Row
+from lora_ens.report.page import Shaded, write_page
+from lora_ens.report.table import print_tables
+
+ANSWERS_SHOWN = 10
+
+
+def publish(evaluation: Evaluation, folder: Path) -> Path:
+    """Print the tables, and write the figures and page in `folder`. Return the page's path."""
+    about, tables = evaluation.about, list(summary.tables(evaluation))
+    print_tables(tables)
+    drawn = {"ladder": figures.ladder(evaluation)} if evaluation.steps else {}
+    drawn["trust"] = figures.trust(evaluation)
+    for name, figure in drawn.items():
+        figure.savefig(folder / f"{name}.png", dpi=110)
+    score = "likelihood" if about["why_no_confidence"] else "confidence"
+    ranked = sorted((_shaded(row) for row in evaluation.select(None)), key=lambda answer: -answer.score)
+    write_page(
+        folder / "report.html",
+        title=f"{about['task']}: {len(about['members'])} members of {about['backbone']}",
+        intro=f"Trained on {about['training_examples']:,} examples. {about['note']}",
+        figures={name: folder / f"{name}.png" for name in drawn},
+        tables=tables,
+        answers={
+            f"Most trusted answers, by {score}": ranked[:ANSWERS_SHOWN],
+            f"Least trusted answers, by {score}": ranked[::-1][:ANSWERS_SHOWN],
+        },
+    )
+    return folder / "report.html"
+
+
+def _shaded(row: Row) -> Shaded:
+    chosen = row.chosen
+    score = chosen.measures["likelihood"] if chosen.confidence is None else chosen.confidence
+    return Shaded(row.prompt, row.tokens, row.golds, chosen.right, score)

@@ -1,0 +1,29 @@
+from pathlib import Path
+
+from accelerate import PartialState
+
+from lora_ens.benchmark.evaluate import EvalRun, evaluate
+from lora_ens.benchmark.publish import publish
+from lora_ens.commandline import run
+from lora_ens.errors import DataUnavailable
+
+
+def main(plan: EvalRun) -> None:
+    """Evaluate every ensemble in adapters/ on the task that its manifest names, and write a report."""
+    if not PartialState().is_main_process:
+        return
+    for folder in plan.folders():
+        try:
+            evaluation = evaluate(folder, plan)
+        except DataUnavailable as error:
+            if plan.ensemble:
+                raise
+            print(f"Skipping {folder}. {error}")
+            continue
+        out = Path(plan.out, folder.resolve().name)
+        evaluation.write(out)
+        print(f"Report: {publish(evaluation, out)}")
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,34 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+from lora_ens.benchmark.publish import publish
+from lora_ens.benchmark.rows import Evaluation
+from lora_ens.benchmark.summary import comparison
+from lora_ens.commandline import run
+from lora_ens.report.table import print_tables
+
+
+@dataclass(frozen=True)
+class ReportRun:
+    """Which stored evaluation to report.
+
+    Args:
+        rows: The folder that eval.py wrote, such as reports/squad.
+        against: Another such folder. Prints the paired differences instead of writing a report.
+    """
+
+    rows: str
+    against: str | None = None
+
+
+def main(plan: ReportRun) -> None:
+    """Redo an evaluation's tables, figures and page from its stored rows, without the model."""
+    evaluation = Evaluation.read(Path(plan.rows))
+    if plan.against:
+        print_tables([comparison(evaluation, Evaluation.read(Path(plan.against)))])
+    else:
+        print(f"Report: {publish(evaluation, Path(plan.rows))}")
+
+
+if __name__ == "__main__":
+    run(main)

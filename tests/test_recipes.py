@@ -1,0 +1,150 @@
+"""The scripts that users run, end to end on a tiny model."""
+
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from tiny import (
+    ANSWERS,
+    QUESTIONS,
+    peft_model,
+    plain_logprobs,
+    plain_tokens,
+    random_ensemble,
+    snapshot,
+    write_squad,
+)
+
+from lora_ens.benchmark import speed
+from lora_ens.benchmark.peft_loop import PeftMember
+from lora_ens.benchmark.rows import Evaluation
+from lora_ens.examples import read_examples
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+
+
+@pytest.fixture
+def recipe(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, *flags):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, flags)])
+        runpy.run_path(str(RECIPES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def train(recipe, llama):
+    def run(config, *flags):
+        config = RECIPES / "configs" / f"{config}.yaml"
+        return recipe("train.py", "--config", config, "--backbone", llama.name, "--members", 2, *flags)
+
+    return run
+
+
+def test_squad_from_training_to_report(train, recipe, tmp_path):
+    printed = train("squad", "--data", write_squad(tmp_path / "data"), "--learning_rate", 0.01, "--epochs", 3)
+    assert "accelerate launch recipes/eval.py" in printed
+    assert sorted(path.name for path in Path("adapters/squad").iterdir()) == [
+        "ensemble.json",
+        "seed-0",
+        "seed-1",
+    ]
+
+    launch = [sys.executable, "-m", "accelerate.commands.launch", RECIPES / "eval.py", "--step_limit", "6"]
+    printed = subprocess.run(launch, check=True, capture_output=True, text=True).stdout
+    for expected in (
+        "exact match",
+        "F1",
+        "likelihood",
+        "disagreement",
+        "single, ten samples",
+        "wrong passage",
+    ):
+        assert expected in printed
+    rows = Evaluation.read(Path("reports/squad")).select(None)
+    assert len(rows) == 144 and all(row.chosen.right == (row.chosen.answer in row.golds) for row in rows)
+    assert all(0 <= graded.confidence <= 1 for row in rows for graded in (row.chosen, *row.members))
+    page = Path("reports/squad/report.html").read_text()
+    assert "&lt;b&gt;" in page and "<b>" not in page and "://" not in page
+
+    recipe("eval.py", "--members", 1, "--step_limit", 0, "--out", "one")
+    assert "difference" in recipe("report.py", "--rows", "reports/squad", "--against", "one/squad")
+    shutil.rmtree("data")
+    assert "Skipping adapters/squad. There is no folder" in recipe("eval.py")
+    shutil.rmtree("adapters")
+    assert recipe("report.py", "--rows", "reports/squad") == printed
+    assert Path("reports/squad/report.html").read_text() == page
+
+
+@pytest.mark.parametrize("task", ["mutation", "arithmetic"])
+def test_generated_tasks_without_a_calibration(train, recipe, task):
+    train(task, "--epochs", 1, "--train_size", 20, "--calibration_size", 5)
+    steps = "[30]" if task == "mutation" else "[trivia]"
+    printed = recipe("eval.py", "--limit", 4, "--steps", steps)
+    assert "There is no confidence. Calibration needs" in printed and "Noticing the shift" in printed
+    assert len(Evaluation.read(Path("reports", task)).steps) == 2
+
+
+def test_a_finished_ensemble_is_replaced_only_when_asked(train, tmp_path):
+    small = ("mutation", "--epochs", 1, "--calibration_size", 0)
+    train(*small)
+    before = snapshot(tmp_path)
+    with pytest.raises(SystemExit, match="already holds a finished ensemble"):
+        train(*small, "--seed", 5)
+    assert snapshot(tmp_path) == before
+    train(*small, "--seed", 5, "--overwrite", "true")
+    assert sorted(path.name for path in Path("adapters/mutation").glob("seed-*")) == ["seed-5", "seed-6"]
+
+
+@pytest.mark.parametrize("config", sorted(path.stem for path in RECIPES.glob("configs/*.yaml")))
+def test_every_config_parses_and_bad_input_writes_nothing(train, tmp_path, config):
+    with pytest.raises(SystemExit, match="Error: rank is 0"):
+        train(config, "--rank", 0)
+    assert not snapshot(tmp_path)
+
+
+def test_eval_with_nothing_trained_says_what_to_do(recipe):
+    with pytest.raises(SystemExit, match="make train-adapters"):
+        recipe("eval.py")
+
+
+def test_the_speed_benchmark_has_a_row_for_each_workload(recipe, gpt2, tmp_path, monkeypatch):
+    monkeypatch.setattr(speed, "_in_fresh_process", lambda job: job())
+    flags = [
+        "--backbone",
+        gpt2.name,
+        "--members",
+        2,
+        "--examples",
+        4,
+        "--data",
+        write_squad(tmp_path / "data"),
+    ]
+    printed = recipe("bench.py", *flags)
+    assert printed.count("| SQuAD") == printed.count("| Short prompts") == 3
+
+
+@torch.no_grad()
+def test_the_baseline_does_the_same_work(gpt2, tmp_path):
+    ensemble = random_ensemble(gpt2, 1)
+    ensemble.save_pretrained(tmp_path)
+    baseline, examples = PeftMember(gpt2.name, tmp_path / "seed-0"), read_examples(QUESTIONS, labelled=True)
+    ours = ensemble.predict(QUESTIONS, max_new_tokens=5)
+    assert baseline.answer(examples, 3, 5) == [tuple(p.token_ids) for p in ours]
+    prompts = baseline.encoder.prompts(examples)
+    batched = baseline.logprobs([p.adapted for p in prompts], baseline.encoder.answers(ANSWERS, prompts))
+    model = peft_model(gpt2, tmp_path / "seed-0")
+    plain = torch.cat([plain_logprobs(model, *plain_tokens(gpt2, row)) for row in QUESTIONS])
+    torch.testing.assert_close(batched, plain, atol=1e-4, rtol=0)
+
+
+def test_importing_the_package_does_not_import_torch():
+    code = "import sys, lora_ens, lora_ens.tasks, lora_ens.metrics; print('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
