@@ -28,6 +28,7 @@ SAMPLES_OF_ONE_MODEL = 10
 # Most answers end well before max_new_tokens. Batches are planned for this many tokens an answer, and
 # planned again for more if the cache fills; seeds belong to prompts, so that changes no result.
 EXPECTED_ANSWER_TOKENS = 12
+MAX_SPARE_SLOTS = 32
 
 Trees = dict[int, Tree]  # by the index of a prompt
 
@@ -72,13 +73,16 @@ class Answering:
     def _plant(self, batch: Sequence[Bundle]) -> Iterator[Trees]:
         """Empty trees for all members or, where their caches would pass the bound, for a group at a time."""
         self.contexts.hold(bundle.frozen for bundle in batch)
-        size = max(1, self.settings.batch_tokens // sum(bundle.lane_tokens for bundle in batch))
+        limit, planned = self.settings.batch_tokens, sum(bundle.lane_tokens for bundle in batch)
+        size = max(1, min(len(self.members), limit // planned))
+        # Room left in the arena is shared out, since a lane that outgrows its slots has to be copied.
+        spare = max(0, min(MAX_SPARE_SLOTS, (limit // size - planned) // len(batch)))
         for start in range(0, len(self.members), size):
             self.arena.reset()
             members = self.members[start : start + size]
             trees: Trees = {}
             for bundle in batch:
-                tree = Tree(members, self.contexts[bundle.frozen], self.arena, bundle.lane_tokens)
+                tree = Tree(members, self.contexts[bundle.frozen], self.arena, bundle.lane_tokens + spare)
                 trees |= dict.fromkeys(bundle.indices, tree)
             yield trees
 

@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from lora_ens.language.arena import Arena
 from lora_ens.language.tree import Tree
 
+# With this many queries a lane, fused attention repays a passing copy of the context for each lane.
+WIDE = 32
+
 
 class Block:
     """The unread nodes of one tree, as a rectangle [lanes, width]."""
@@ -38,10 +41,17 @@ class Block:
         key, value = self._remember(layer, key, value)
         bias = self.bias if group == 1 else self.bias.repeat_interleave(group, dim=2)
         query, bias = query.to(value.dtype), bias.to(value.dtype)
-        if self.tree.context is None:
-            output = F.scaled_dot_product_attention(query, key, value, attn_mask=bias, scale=scale)
+        context = self.tree.context and self.tree.context.cache[layer]
+        if context and (self.width < WIDE or query.requires_grad):
+            output = _after_context(query * scale, key, value, bias, *context)
         else:
-            output = _after_context(query * scale, key, value, bias, *self.tree.context.cache[layer])
+            if context:
+                key, value = (
+                    torch.cat([shared.expand(-1, self.lanes, -1, -1), own], dim=2)
+                    for shared, own in zip(context, (key, value))
+                )
+                bias = F.pad(bias, (self.tree.start, 0))
+            output = F.scaled_dot_product_attention(query, key, value, attn_mask=bias, scale=scale)
         return (
             output.unflatten(2, (self.width, group)).permute(1, 2, 0, 3, 4).reshape(-1, heads * group, size)
         )

@@ -34,7 +34,7 @@ class Backbone:
         self.device: torch.device = self.accelerator.device
         self.tokenizer, model = _load(self.name)
         self.fingerprint = _fingerprint(model)
-        model.requires_grad_(False).eval().to(self.device)
+        _own_weights(model.requires_grad_(False).eval(), self.device)
         self.positions: int = model.config.max_position_embeddings
         self.cache_width = _cache_width(model.config)
         self.head: Tensor = model.get_output_embeddings().weight.data  # [vocabulary, hidden]
@@ -117,6 +117,15 @@ def _load(name: str) -> tuple[Any, Any]:
     return tokenizer, model
 
 
+def _own_weights(model: nn.Module, device: torch.device) -> None:
+    """Copy weights out of the mapped file, which is then released, and store all as [out, in]."""
+    transposed = {module.weight for module in model.modules() if isinstance(module, Conv1D)}
+    for weight in model.parameters():
+        source = weight.data.T if weight in transposed else weight.data
+        weight.data = source.to(device, memory_format=torch.contiguous_format, copy=True)
+    model.to(device)  # for the buffers
+
+
 def _cache_width(config: Any) -> int:
     """How many numbers one token's keys and values take, over all blocks."""
     heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
@@ -137,8 +146,7 @@ def _swap_layers(model: Any, route: Route) -> dict[str, StackedLinear]:
     layers = {}
     for name, module in list(model.named_modules()):
         if isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings():
-            weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
-            layers[name] = StackedLinear(name, weight, module.bias, route)
+            layers[name] = StackedLinear(name, module.weight, module.bias, route)
             model.set_submodule(name, layers[name])
         elif isinstance(module, NewGELUActivation):
             model.set_submodule(name, Gelu())

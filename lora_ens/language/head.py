@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.linalg import vecdot
 
+from lora_ens.language.product import product
+
 # 25 MB of logits a product: enough rows for full speed, yet the allocator recycles the block.
 PRODUCT_LOGITS = 6_200_000
 # 4 MB of logits at a time for the work after the product, which then stays in the CPU's cache.
@@ -26,9 +28,8 @@ def _logprobs(head: Tensor, states: Tensor, multiple: int = 1) -> Iterator[tuple
     """[rows, hidden] -> some rows at a time, in a `multiple`, with their [rows, vocabulary]."""
     start = 0
     for chunk in states.split(_rows(head, PRODUCT_LOGITS, multiple)):
-        # With few rows, BLAS is far faster with the head on the left.
-        for piece in (head @ chunk.T).T.split(_rows(head, PIECE_LOGITS, multiple)):
-            yield slice(start, start + len(piece)), piece.contiguous().log_softmax(dim=1)
+        for piece in product(chunk, head).split(_rows(head, PIECE_LOGITS, multiple)):
+            yield slice(start, start + len(piece)), piece.log_softmax(dim=1)
             start += len(piece)
 
 
@@ -86,7 +87,7 @@ class TokenLosses(torch.autograd.Function):
         losses, gradients = [], []
         parts = math.ceil(len(states) / _rows(head, PRODUCT_LOGITS))
         for chunk, target in zip(states.tensor_split(parts), targets.tensor_split(parts)):
-            logprobs = (head @ chunk.T).log_softmax(dim=0).T
+            logprobs = product(chunk.detach(), head).log_softmax(dim=1)
             losses.append(-logprobs.gather(1, target[:, None])[:, 0])
             # The floor keeps denormal numbers, which are slow on a CPU, out of the product.
             gradients.append(logprobs.clamp_(min=-60).exp_() @ head - head[target])

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lora_ens.language.product import product
+
 # Up to this many tokens times members, a CPU loses more to calls than to masked arithmetic.
 MASKED_UP_TO = 960
 
@@ -57,7 +59,7 @@ class StackedLinear(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         x = hidden.flatten(0, -2)
-        y = F.linear(x, self.weight, self.bias)
+        y = product(x, self.weight, self.bias)
         if factors := self.route.factors.get(self.name):
             x, owners = self._dropped(x).to(y.dtype), self.route.owners
             a, b, scale = (tensor.to(y.dtype) for tensor in factors)
