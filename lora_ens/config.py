@@ -122,7 +122,7 @@ class AnswerSettings(Settings):
     seed: int = 0
     estimator: Estimator = "ensemble"
     choose: Choice = "vote"
-    batch_tokens: int = 5120
+    batch_tokens: int = 4096
 
     def __post_init__(self) -> None:
         self._number("batch_tokens", 1, whole=True)

@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from lora_ens import LoraEnsemble, LoraEnsError
 from lora_ens.examples import Example
-from lora_ens.language import answering, head
+from lora_ens.language import head
+from lora_ens.language.arena import Arena
 from lora_ens.language.backbone import Backbone
 
 TEMPLATE_TOKENS = len("Question: ") + len("\n") + 2  # "Answer" and ":" are one token each
@@ -48,13 +49,13 @@ def test_batching_order_and_memory_bound_change_nothing(ensemble, temperature, c
 def test_long_answers_are_replanned_within_the_bound(gpt2, monkeypatch):
     ensemble, prompts = random_ensemble(gpt2), [f"{n}?" for n in range(12)]
     roomy = ensemble.predict(prompts, max_new_tokens=60, batch_tokens=10**5)
-    held, write = [], answering.write
+    held, place = [], Arena.place
 
-    def spy(backbone, stack, trees, *rest):
-        write(backbone, stack, trees, *rest)
-        held.append(sum(tree.held for tree in trees))
+    def spy(arena, trees):
+        place(arena, trees)
+        held.append(sum(len(tree.lanes) * tree.slots for tree in trees))
 
-    monkeypatch.setattr(answering, "write", spy)
+    monkeypatch.setattr(Arena, "place", spy)
     assert_same(roomy, ensemble.predict(prompts, max_new_tokens=60, batch_tokens=800))
     assert 400 < max(held) <= 800
 

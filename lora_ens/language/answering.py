@@ -1,7 +1,6 @@
 """One call of `predict` or `score`: batches within the memory bound, written, voted on and judged."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -13,7 +12,7 @@ from lora_ens.language import head
 from lora_ens.language.arena import Arena
 from lora_ens.language.backbone import Backbone
 from lora_ens.language.batching import Bundle, bundles, pack
-from lora_ens.language.decoding import CacheFull, Draft, write
+from lora_ens.language.decoding import Draft, write
 from lora_ens.language.forward import Contexts, read_in_passes
 from lora_ens.language.stack import Stack
 from lora_ens.language.template import Encoder, Prompt
@@ -28,9 +27,12 @@ SAMPLES_OF_ONE_MODEL = 10
 # Most answers end well before max_new_tokens. Batches are planned for this many tokens an answer, and
 # planned again for more if the cache fills; seeds belong to prompts, so that changes no result.
 EXPECTED_ANSWER_TOKENS = 12
-MAX_SPARE_SLOTS = 32
 
 Trees = dict[int, Tree]  # by the index of a prompt
+
+
+class _CacheFull(Exception):
+    """The answers ran longer than the batch was planned for."""
 
 
 class Answering:
@@ -39,7 +41,7 @@ class Answering:
         self.members = range(len(stack.members) if settings.estimator == "ensemble" else 1)
         self.samples = SAMPLES_OF_ONE_MODEL if settings.estimator == "single_sampled" else 1
         self.contexts = Contexts(backbone)
-        self.arena = Arena(settings.batch_tokens * backbone.cache_width)
+        self.arena = Arena(backbone, settings.batch_tokens)
 
     def predict(self, prompts: Sequence[Prompt], same: Same) -> Iterator[dict[int, Prediction]]:
         """Yield each batch's predictions under their prompts' indices."""
@@ -53,7 +55,7 @@ class Answering:
                     done = self._predict_batch(waiting, batch, same, may_replan=expected < max(rooms))
                     left -= {indices[index] for index in done}
                     yield {indices[index]: prediction for index, prediction in done.items()}
-            except CacheFull:
+            except _CacheFull:
                 expected *= 2
 
     def score(self, prompts: Sequence[Prompt], answers: Sequence[Tokens]) -> Iterator[dict[int, Prediction]]:
@@ -73,18 +75,20 @@ class Answering:
     def _plant(self, batch: Sequence[Bundle]) -> Iterator[Trees]:
         """Empty trees for all members or, where their caches would pass the bound, for a group at a time."""
         self.contexts.hold(bundle.frozen for bundle in batch)
-        limit, planned = self.settings.batch_tokens, sum(bundle.lane_tokens for bundle in batch)
-        size = max(1, min(len(self.members), limit // planned))
-        # Room left in the arena is shared out, since a lane that outgrows its slots has to be copied.
-        spare = max(0, min(MAX_SPARE_SLOTS, (limit // size - planned) // len(batch)))
+        size = max(1, self.settings.batch_tokens // sum(bundle.lane_tokens for bundle in batch))
         for start in range(0, len(self.members), size):
-            self.arena.reset()
-            members = self.members[start : start + size]
             trees: Trees = {}
             for bundle in batch:
-                tree = Tree(members, self.contexts[bundle.frozen], self.arena, bundle.lane_tokens + spare)
+                tree = Tree(self.members[start : start + size], self.contexts[bundle.frozen])
                 trees |= dict.fromkeys(bundle.indices, tree)
             yield trees
+
+    def _fits(self, trees: Collection[Tree]) -> bool:
+        return sum(tree.held for tree in trees) <= self.settings.batch_tokens
+
+    def _read(self, trees: Collection[Tree]) -> None:
+        self.arena.place(trees)
+        read_in_passes(self.backbone, self.stack, trees)
 
     def _predict_batch(
         self, prompts: Sequence[Prompt], batch: Sequence[Bundle], same: Same, may_replan: bool
@@ -126,10 +130,14 @@ class Answering:
                 for sample in range(self.samples):
                     own = stream(prompt_seed, self.stack.members[member].name, sample)
                     drafts.append((index, Draft(lane, node, self._room(prompt), own)))
-        distinct = list(dict.fromkeys(trees.values()))
-        max_held = self.settings.batch_tokens if may_replan else math.inf
-        temperature = self.settings.sampling_temperature
-        write(self.backbone, self.stack, distinct, [draft for _, draft in drafts], temperature, max_held)
+        distinct = dict.fromkeys(trees.values())
+
+        def read() -> None:
+            if may_replan and not self._fits(distinct):
+                raise _CacheFull
+            self._read(distinct)
+
+        write(self.backbone, [draft for _, draft in drafts], self.settings.sampling_temperature, read)
         for index, draft in drafts:
             tokens, logprobs, entropy = zip(*draft.steps)
             yield index, self._record(tokens, Evidence.of_one_member(np.array(logprobs), np.array(entropy)))
@@ -140,13 +148,8 @@ class Answering:
         """Judge on the trees that wrote the answers, if they hold every member and have room."""
         own = [trees[index] for index in indices]
         nodes = _add_answers(own, prompts, answers)
-        if (
-            len(own[0].lanes) == len(self.members)
-            and sum(tree.held for tree in set(own)) <= self.settings.batch_tokens
-        ):
+        if len(own[0].lanes) == len(self.members) and self._fits(set(own)):
             return self._judge(self._states(own, nodes), answers)
-        for tree in own:
-            tree.cache.clear()
         evidence = {
             index: found for part in self._judge_afresh(prompts, answers) for index, found in part.items()
         }
@@ -166,7 +169,7 @@ class Answering:
 
     def _states(self, trees: Sequence[Tree], nodes: Sequence[list[list[int]]]) -> torch.Tensor:
         """[tokens of all answers, members, hidden]."""
-        read_in_passes(self.backbone, self.stack, dict.fromkeys(trees))
+        self._read(dict.fromkeys(trees))
         rows = [
             lane.states[node]
             for tree, by_member in zip(trees, nodes)

@@ -1,28 +1,46 @@
-"""One block of memory that the caches of batch after batch are cut from.
+"""One block of memory that holds the caches of batch after batch.
 
 Left to the allocator, caches of ever different sizes fragment the heap to about twice their total.
 """
 
-import math
+from collections.abc import Collection
 
-from torch import Tensor
+import torch
+
+from lora_ens.language.backbone import Backbone
+from lora_ens.language.tree import Tree
+
+SPARE_SLOTS = 32
 
 
 class Arena:
-    def __init__(self, numbers: int) -> None:
-        self.numbers = numbers
-        self._block: Tensor | None = None
-        self._used = 0
+    def __init__(self, backbone: Backbone, tokens: int) -> None:
+        self.backbone, self.tokens = backbone, tokens
+        self._block = torch.empty(0, 2, 0, 0, 0)  # [layers, keys and values, tokens, heads, head size]
 
-    def reset(self) -> None:
-        """Take back everything that was handed out."""
-        self._used = 0
+    def place(self, trees: Collection[Tree]) -> None:
+        """See that each tree has slots for its unread nodes. Any other tree's cache may be overwritten."""
+        if all(tree.slots >= tree.slots_needed for tree in trees):
+            return
+        needed = sum(len(tree.lanes) * tree.slots_needed for tree in trees)
+        # Past the bound only when a batch cannot be made smaller.
+        room = self.tokens if needed <= self.tokens else needed * 5 // 4
+        for tree in trees:
+            tree.slots = min(tree.slots_needed * room // needed, 2 * tree.slots_needed + SPARE_SLOTS)
+        sizes = [len(tree.lanes) * tree.slots for tree in trees]
+        layers, heads, size = self.backbone.cache_shape
+        if sum(sizes) > self._block.shape[2]:
+            tokens = max(sum(sizes), room if 2 * sum(sizes) > room else 0)
+            shape = layers, 2, tokens, heads, size
+            self._block = torch.empty(shape, dtype=self.backbone.dtype, device=self.backbone.device)
 
-    def zeros(self, like: Tensor, *shape: int) -> Tensor:
-        if self._block is None:
-            self._block = like.new_empty(self.numbers)
-        start, end = self._used, self._used + math.prod(shape)
-        if end > self.numbers:
-            return like.new_zeros(shape)
-        self._used = end
-        return self._block[start:end].view(shape).zero_()
+        for layer, own in enumerate(self._block[:, :, : sum(sizes)]):
+            # Trees move within the block, so one layer at a time is copied out and back.
+            kept = [torch.stack(tree.cache[layer]) if tree.cache.get(layer) else None for tree in trees]
+            own.zero_()  # a masked slot enters the product, so it must be finite
+            for tree, part, old in zip(trees, own.split(sizes, dim=1), kept):
+                new = part.view(2, heads, len(tree.lanes), tree.slots, size)
+                if old is not None:
+                    used = min(tree.slots, old.shape[3])
+                    new[:, :, :, :used] = old[:, :, :, :used]
+                tree.cache[layer] = new[0], new[1]

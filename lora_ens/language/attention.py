@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lora_ens.language.arena import Arena
 from lora_ens.language.tree import Tree
 
 # With this many queries a lane, fused attention repays a passing copy of the context for each lane.
@@ -29,8 +28,6 @@ class Block:
         self.rows = torch.arange(self.lanes, device=device)[:, None]
         # Padding lands past a lane's end, where nothing looks until a real node overwrites it.
         self.slots = torch.tensor(read, device=device)[:, None] + torch.arange(self.width, device=device)
-        if tree.slots < (needed := max(read) + self.width):
-            tree.slots = needed + needed // 8
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """[lanes * width, heads, size] each -> the same for the output."""
@@ -58,26 +55,14 @@ class Block:
 
     def _remember(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Add the new keys and values to the tree's cache; return all that it holds."""
-        tree, key = self.tree, key.to(value.dtype)
-        if tree.arena is None:  # read in one pass and never extended, as in training
-            tree.cache[layer] = key, value
+        cache, key = self.tree.cache, key.to(value.dtype)
+        if layer not in cache:  # a context, or a tree in training: read once and never extended
+            cache[layer] = key, value
             return key, value
-        keys, values = tree.cache.get(layer) or (key[:, :, :0], value[:, :, :0])
-        if keys.shape[2] < tree.slots:
-            keys, values = (_grown(cached, tree.slots, tree.arena) for cached in (keys, values))
-            tree.cache[layer] = keys, values
+        keys, values = cache[layer]
         keys[:, self.rows, self.slots] = key
         values[:, self.rows, self.slots] = value
         return keys[:, :, : self.length], values[:, :, : self.length]
-
-
-def _grown(cached: Tensor, slots: int, arena: Arena) -> Tensor:
-    heads, lanes, used, size = cached.shape
-    grown = arena.zeros(
-        cached, heads, lanes, slots, size
-    )  # a masked slot enters the product, so must be finite
-    grown[:, :, :used] = cached
-    return grown
 
 
 def _after_context(

@@ -32,11 +32,13 @@ class Backbone:
         self.name = str(Path(name).resolve()) if Path(name).is_dir() else str(name)
         self.accelerator = Accelerator()
         self.device: torch.device = self.accelerator.device
+        self.precision: str = self.accelerator.mixed_precision if self.accelerator.native_amp else "fp32"
+        self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision, torch.float32)
         self.tokenizer, model = _load(self.name)
         self.fingerprint = _fingerprint(model)
-        _own_weights(model.requires_grad_(False).eval(), self.device)
+        model.requires_grad_(False).eval().to(self.device)
         self.positions: int = model.config.max_position_embeddings
-        self.cache_width = _cache_width(model.config)
+        self.cache_shape = _cache_shape(model.config)
         self.head: Tensor = model.get_output_embeddings().weight.data  # [vocabulary, hidden]
         self.is_conv1d = any(isinstance(module, Conv1D) for module in model.modules())
         self._route = Route()
@@ -45,10 +47,6 @@ class Backbone:
         self.body: nn.Module = model.base_model
         blocks = next(child for child in self.body.children() if isinstance(child, nn.ModuleList))
         self._last_mlp = blocks[-1].mlp = _WantedOnly(blocks[-1].get_submodule("mlp"), self._route)
-
-    @property
-    def precision(self) -> str:
-        return {"no": "fp32"}.get(self.accelerator.mixed_precision, self.accelerator.mixed_precision)
 
     def require_same(self, fingerprint: str, name: str, trained: object) -> None:
         if fingerprint != self.fingerprint:
@@ -117,20 +115,11 @@ def _load(name: str) -> tuple[Any, Any]:
     return tokenizer, model
 
 
-def _own_weights(model: nn.Module, device: torch.device) -> None:
-    """Copy weights out of the mapped file, which is then released, and store all as [out, in]."""
-    transposed = {module.weight for module in model.modules() if isinstance(module, Conv1D)}
-    for weight in model.parameters():
-        source = weight.data.T if weight in transposed else weight.data
-        weight.data = source.to(device, memory_format=torch.contiguous_format, copy=True)
-    model.to(device)  # for the buffers
-
-
-def _cache_width(config: Any) -> int:
-    """How many numbers one token's keys and values take, over all blocks."""
+def _cache_shape(config: Any) -> tuple[int, int, int]:
+    """Layers, key heads and head size."""
     heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
     size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
-    return 2 * config.num_hidden_layers * heads * size
+    return config.num_hidden_layers, heads, size
 
 
 def _fingerprint(model: nn.Module) -> str:
@@ -146,7 +135,12 @@ def _swap_layers(model: Any, route: Route) -> dict[str, StackedLinear]:
     layers = {}
     for name, module in list(model.named_modules()):
         if isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings():
-            layers[name] = StackedLinear(name, module.weight, module.bias, route)
+            weight = module.weight.data
+            if isinstance(module, Conv1D):  # in place: a copy would stay resident beside the mapped file
+                weight = weight.view(weight.shape[::-1]).copy_(
+                    weight.T.clone(memory_format=torch.contiguous_format)
+                )
+            layers[name] = StackedLinear(name, weight, module.bias, route)
             model.set_submodule(name, layers[name])
         elif isinstance(module, NewGELUActivation):
             model.set_submodule(name, Gelu())

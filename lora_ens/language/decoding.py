@@ -1,6 +1,6 @@
 """Members writing answers, a token at a time. A finished answer leaves the batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,9 +8,7 @@ import torch
 
 from lora_ens.language import head
 from lora_ens.language.backbone import Backbone
-from lora_ens.language.forward import read_in_passes
-from lora_ens.language.stack import Stack
-from lora_ens.language.tree import Lane, Tree
+from lora_ens.language.tree import Lane
 
 
 @dataclass
@@ -24,23 +22,11 @@ class Draft:
     steps: list[tuple[int, float, float]] = field(default_factory=list)  # token, log-probability, entropy
 
 
-class CacheFull(Exception):
-    """The answers ran longer than the batch was planned for."""
-
-
-def write(
-    backbone: Backbone,
-    stack: Stack,
-    trees: Sequence[Tree],
-    drafts: Sequence[Draft],
-    temperature: float,
-    max_held: float,
-) -> None:
+def write(backbone: Backbone, drafts: Sequence[Draft], temperature: float, read: Callable[[], None]) -> None:
+    """Extend the drafts to their ends. `read` passes their lanes' unread nodes through the backbone."""
     end = backbone.tokenizer.eos_token_id
     while drafts:
-        if sum(tree.held for tree in trees) > max_held:
-            raise CacheFull
-        read_in_passes(backbone, stack, trees)
+        read()
         states = torch.stack([draft.lane.states[draft.node] for draft in drafts])
         steps = head.draw(backbone.head, states, temperature, [draft.stream for draft in drafts])
         unfinished = []

@@ -10,8 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lora_ens.language.arena import Arena
-
 Tokens = tuple[int, ...]
 
 ROOT = -1
@@ -62,19 +60,21 @@ class Lane:
 class Tree:
     """The lanes of several members after one frozen context, with their keys and values."""
 
-    def __init__(
-        self,
-        members: Sequence[int],
-        context: "Tree | None" = None,
-        arena: Arena | None = None,
-        slots: int = 0,
-    ) -> None:
-        """A tree that is read more than once keeps its cache in `arena`, at first `slots` a lane."""
-        self.arena, self.slots = arena, slots
+    def __init__(self, members: Sequence[int], context: "Tree | None" = None) -> None:
         self.lanes = {member: Lane() for member in members}
         self.context = context
         self.start = len(context.lanes[0].tokens) if context else 0
         self.cache: dict[int, tuple[Tensor, Tensor]] = {}  # by layer: [heads, lanes, slots, head size]
+        self.slots = 0  # as given by an Arena; a tree that is read only once needs none
+
+    @property
+    def width(self) -> int:
+        """The most unread nodes in a lane."""
+        return max(len(lane.unread) for lane in self.lanes.values())
+
+    @property
+    def slots_needed(self) -> int:
+        return max(lane.read for lane in self.lanes.values()) + self.width
 
     @property
     def unread(self) -> int:
@@ -88,7 +88,7 @@ class Tree:
     def visibility(self) -> NDArray[np.bool_]:
         """[lanes, unread, slots]: which slots each unread node attends to. Padding sees slot 0."""
         lanes = self.lanes.values()
-        width = max(len(lane.unread) for lane in lanes)
+        width = self.width
         slots = max(len(lane.tokens) for lane in lanes)
         size = -(-slots // 8)
         rows = (lane.ancestors[lane.read :] + [1] * (width - len(lane.unread)) for lane in lanes)
