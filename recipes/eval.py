@@ -12,6 +12,7 @@ def main(plan: EvalRun) -> None:
     """Evaluate every ensemble in adapters/ on the task that its manifest names, and write a report."""
     if not PartialState().is_main_process:
         return
+    plan.claim_cores()
     for folder in plan.folders():
         try:
             evaluation = evaluate(folder, plan)

@@ -36,7 +36,9 @@ def recipe(tmp_path, monkeypatch, capsys):
         runpy.run_path(str(RECIPES / name), run_name="__main__")
         return capsys.readouterr().out
 
-    return run
+    threads = torch.get_num_threads()
+    yield run
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture
@@ -113,6 +115,14 @@ def test_every_config_parses_and_bad_input_writes_nothing(train, tmp_path, confi
 def test_eval_with_nothing_trained_says_what_to_do(recipe):
     with pytest.raises(SystemExit, match="make train-adapters"):
         recipe("eval.py")
+
+
+def test_eval_is_not_held_to_the_one_thread_that_accelerate_launch_allows(recipe, monkeypatch):
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 3)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    with pytest.raises(SystemExit):
+        recipe("eval.py")
+    assert torch.get_num_threads() == 3
 
 
 def test_the_speed_benchmark_has_a_row_for_each_workload(recipe, gpt2, tmp_path, monkeypatch):

@@ -1,12 +1,16 @@
 """Run a saved ensemble over its task's held-out questions and ladder."""
 
 import logging
+import math
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import psutil
+import torch
 
 from lora_ens.answer_metrics import AnswerMetrics
 from lora_ens.benchmark.rows import GREEDY, SAMPLED, TEN_SAMPLES, Evaluation, Graded, Row
@@ -48,6 +52,7 @@ class EvalRun(Settings):
         trivia: For arithmetic's last step, an NQ-open JSON Lines file.
         seed: Seeds the samples.
         batch_tokens: Most tokens whose keys and values are held at once. Raise it on a GPU.
+        threads: CPU threads. Default: one a core, although `accelerate launch` allows a script only one.
     """
 
     ensemble: str | None = None
@@ -62,12 +67,17 @@ class EvalRun(Settings):
     trivia: str | None = None
     seed: int = 0
     batch_tokens: int = AnswerSettings.batch_tokens
+    threads: int | None = None
 
     def __post_init__(self) -> None:
         self._number("limit", 1, whole=True)
-        for name, least in (("step_limit", 0), ("members", 1)):
+        for name, least in (("step_limit", 0), ("members", 1), ("threads", 1)):
             if getattr(self, name) is not None:
                 self._number(name, least, whole=True)
+
+    def claim_cores(self) -> None:
+        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
+        torch.set_num_threads(self.threads or int(min(psutil.cpu_count(logical=False) or 1, allowed)))
 
     def folders(self) -> list[Path]:
         found = [Path(self.ensemble)] if self.ensemble else sorted(Path("adapters").glob("*/"))

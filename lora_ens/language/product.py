@@ -6,6 +6,8 @@ from torch import Tensor
 
 # A decoding step has few rows. There oneDNN beats the default BLAS, which repacks the weight at each call.
 FEW_ROWS = 128
+# oneDNN keeps most of a megabyte for each shape that it has met, so it is shown few shapes.
+ROW_MULTIPLE = 8
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -13,4 +15,6 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     plain = x.requires_grad or x.device.type != "cpu" or torch.is_autocast_enabled("cpu")
     if plain or len(x) > FEW_ROWS or not torch.backends.mkldnn.is_available():
         return F.linear(x, weight, bias)
-    return F.linear(x.to_mkldnn(), weight, bias).to_dense()
+    rows = len(x)
+    padded = F.pad(x, (0, 0, 0, -rows % ROW_MULTIPLE)) if rows > ROW_MULTIPLE else x
+    return F.linear(padded.to_mkldnn(), weight, bias).to_dense()[:rows]
