@@ -83,7 +83,7 @@ class Tree:
     @property
     def held(self) -> int:
         """Tokens in its cache and its context's. Every lane takes the room of the longest."""
-        return self.start + len(self.lanes) * max(len(lane.tokens) for lane in self.lanes.values())
+        return self.start + len(self.lanes) * self.slots_needed
 
     def visibility(self) -> NDArray[np.bool_]:
         """[lanes, unread, slots]: which slots each unread node attends to. Padding sees slot 0."""
