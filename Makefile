@@ -20,7 +20,7 @@ test: $(READY)
 # Trains only if adapters/mutation is not there yet.
 demo: $(READY)
 	test -f adapters/mutation/ensemble.json || $(BIN)/python recipes/train.py --config recipes/configs/mutation.yaml
-	$(BIN)/python recipes/eval.py --ensemble adapters/mutation --limit 100 --steps "[5, 10, 20, 30]"
+	$(BIN)/python recipes/eval.py --ensemble adapters/mutation --limit 100 --steps "[5, 15, 30]"
 
 CONFIG = recipes/configs/$(TASK)$(if $(PRESET),-$(PRESET)).yaml
 DATA_FLAG = $(if $(DATA),--data "$(DATA)")

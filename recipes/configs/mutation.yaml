@@ -1,5 +1,5 @@
-# 60 steps of five of the 25 prompts.
+# 100 steps of five of the 25 prompts.
 task: mutation
-calibration_size: 150
-epochs: 12
+calibration_size: 120
+epochs: 20
 batch_size: 5
