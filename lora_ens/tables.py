@@ -68,12 +68,14 @@ def _json(text: str, where: str) -> Any:
 
 def _separated_rows(path: Path, columns: Sequence[str]) -> Iterator[Row]:
     text = _text(path)
-    separator, above = _find_header(path, text, columns)
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, strict=True)
-    header = next(islice(reader, above, None))
+    separator, above, header = _find_header(path, text, columns)
+    # A header typed as "prompt, answer" shows that the space belongs to the separator.
+    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    lines = io.StringIO(text, newline=None)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
     if repeated := [name for name, count in Counter(map(column_key, header)).items() if name and count > 1]:
         raise LoraEnsError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
-    for cells in reader:
+    for cells in islice(reader, above + 1, None):
         if any(cell.strip() for cell in cells[len(header) :]):
             raise LoraEnsError(
                 f"Line {reader.line_num} of {path} has {len(cells)} cells under {len(header)} headings. "
@@ -83,13 +85,13 @@ def _separated_rows(path: Path, columns: Sequence[str]) -> Iterator[Row]:
             yield dict(zip(header, cells))
 
 
-def _find_header(path: Path, text: str, columns: Sequence[str]) -> tuple[str, int]:
-    """The separator under which a row names `columns`, and the number of rows above that one."""
+def _find_header(path: Path, text: str, columns: Sequence[str]) -> tuple[str, int, list[str]]:
+    """The separator under which a row names `columns`, the number of rows above it, and that row."""
     for separator in SEPARATORS:
         rows = csv.reader(io.StringIO(text, newline=None), delimiter=separator)
         for above, cells in enumerate(islice(rows, MAX_ROWS_ABOVE_HEADER + 1)):
             if set(columns) <= set(map(column_key, cells)):
-                return separator, above
+                return separator, above, cells
     raise LoraEnsError(
         f"{path} has no header with the columns {' and '.join(map(repr, columns))}; "
         f"it begins {text.strip().partition(chr(10))[0][:80]!r}. Rename its columns."

@@ -68,6 +68,11 @@ def test_json_numbers_stay_as_typed(tmp_path):
     assert read_examples(tmp_path / "qa.jsonl", labelled=True)[0].answers == ("0.50",)
 
 
+def test_a_space_after_each_separator_is_not_text(tmp_path):
+    (tmp_path / "qa.csv").write_text('prompt, answer\nWhich?, "a, b"\n')
+    assert read_examples(tmp_path / "qa.csv", labelled=True) == [Example("Which?", ("a, b",))]
+
+
 def test_one_column(tmp_path):
     (tmp_path / "q.csv").write_text('prompt\nApples; pears?\n"Plums, too?"\n')
     assert read_examples(tmp_path / "q.csv", labelled=False) == [

@@ -120,11 +120,6 @@ class LoraEnsemble:
         """The members' names, in the order of `samples` and `token_logprobs`."""
         return list(self._roster.names)
 
-    @property
-    def source(self) -> dict[str, Any] | None:
-        """Where the training data came from, as `fit` recorded it."""
-        return self._manifest.source
-
     def require_room(self, path: PathLike) -> None:
         """Raise now what `save_pretrained(path)` would raise after a long `fit`."""
         storage.require_room(Path(path), self._roster.members)
