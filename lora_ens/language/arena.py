@@ -28,15 +28,16 @@ class Arena:
         for tree in trees:
             tree.slots = min(tree.slots_needed * room // needed, 2 * tree.slots_needed + SPARE_SLOTS)
         sizes = [len(tree.lanes) * tree.slots for tree in trees]
+        total = sum(sizes)
         layers, heads, size = self.backbone.cache_shape
-        if sum(sizes) > self._block.shape[2]:
-            tokens = max(sum(sizes), room if 2 * sum(sizes) > room else 0)
-            shape = layers, 2, tokens, heads, size
+        if total > self._block.shape[2]:
+            # A small call takes only what it uses; a large one takes all, so later batches reuse the block.
+            shape = layers, 2, room if 2 * total > room else total, heads, size
             self._block = torch.empty(shape, dtype=self.backbone.dtype, device=self.backbone.device)
 
-        for layer, own in enumerate(self._block[:, :, : sum(sizes)]):
+        for layer, own in enumerate(self._block[:, :, :total]):
             # Trees move within the block, so one layer at a time is copied out and back.
-            kept = [torch.stack(tree.cache[layer]) if tree.cache.get(layer) else None for tree in trees]
+            kept = [torch.stack(tree.cache[layer]) if layer in tree.cache else None for tree in trees]
             own.zero_()  # a masked slot enters the product, so it must be finite
             for tree, part, old in zip(trees, own.split(sizes, dim=1), kept):
                 new = part.view(2, heads, len(tree.lanes), tree.slots, size)
