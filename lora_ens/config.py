@@ -33,6 +33,8 @@ class Settings:
 
     def _number(self, name: str, least: float, most: float = math.inf, *, whole: bool = False) -> None:
         value = getattr(self, name)
+        if value is None and getattr(type(self), name) is None:  # left to its default
+            return
         require_number(name, value, least, most, whole=whole)
         # NumPy's numbers could not be saved as JSON.
         object.__setattr__(self, name, int(value) if whole else float(value))
@@ -53,6 +55,7 @@ class AdapterSettings(Settings):
         target_modules: Endings of the layer names to adapt. Default: every linear layer of every block.
         read_context_once: Where examples have a context, let the frozen backbone read it once for all
             members (Activated LoRA). False adapts every token.
+        half: Round the trained weights to float16, before calibration. Halves the size on disk.
     """
 
     rank: int = 8
@@ -60,12 +63,14 @@ class AdapterSettings(Settings):
     dropout: float = 0.0
     target_modules: list[str] | None = None
     read_context_once: bool = True
+    half: bool = False
 
     def __post_init__(self) -> None:
         self._number("rank", 1, 1024, whole=True)
         self._number("alpha", 1e-6)
         self._number("dropout", 0, 0.99)
         self._one_of("read_context_once", (True, False))
+        self._one_of("half", (True, False))
         if isinstance(self.target_modules, str):
             raise LoraEnsError(f"target_modules must be a list, such as [{self.target_modules!r}].")
 
@@ -82,6 +87,7 @@ class TrainSettings(Settings):
         weight_decay: AdamW's weight decay.
         max_grad_norm: Each member's gradient is clipped to this norm on its own.
         pass_tokens: Tokens in one forward and backward pass. Bounds memory; a step may take several passes.
+            Default: 1,024, or 4,096 on a GPU.
         window_tokens: Tokens of frozen context held at once. Members shuffle within this window.
     """
 
@@ -91,7 +97,7 @@ class TrainSettings(Settings):
     warmup: float = 0.05
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0
-    pass_tokens: int = 1024
+    pass_tokens: int | None = None
     window_tokens: int = 8192
 
     def __post_init__(self) -> None:
@@ -114,7 +120,8 @@ class AnswerSettings(Settings):
         seed: Seeds the samples and the breaking of ties.
         estimator: ensemble, single (the first member) or single_sampled (ten samples of the first member).
         choose: vote takes the most common answer; likelihood, the one the members find likeliest on average.
-        batch_tokens: Most tokens whose keys and values are held at once. Bounds memory.
+        batch_tokens: Most tokens whose keys and values are held at once. Bounds memory. Default: 4,096, or
+            32,768 on a GPU.
     """
 
     max_new_tokens: int | None = None
@@ -122,17 +129,15 @@ class AnswerSettings(Settings):
     seed: int = 0
     estimator: Estimator = "ensemble"
     choose: Choice = "vote"
-    batch_tokens: int = 4096
+    batch_tokens: int | None = None
 
     def __post_init__(self) -> None:
         self._number("batch_tokens", 1, whole=True)
         self._number("seed", 0, whole=True)
         self._one_of("estimator", get_args(Estimator))
         self._one_of("choose", get_args(Choice))
-        if self.max_new_tokens is not None:
-            self._number("max_new_tokens", 1, whole=True)
-        if self.temperature is not None:
-            self._number("temperature", 0)
+        self._number("max_new_tokens", 1, whole=True)
+        self._number("temperature", 0)
 
     @property
     def sampling_temperature(self) -> float:

@@ -23,9 +23,11 @@ from lora_ens.language.training import Trainer
 both_kinds = pytest.mark.parametrize("activated", [False, True], ids=["ordinary", "activated"])
 
 
-@pytest.fixture(params=[0, 10**6], ids=["by-span", "masked"])
-def both_products(request, monkeypatch):
-    monkeypatch.setattr(layer, "MASKED_UP_TO", request.param)
+@pytest.fixture(params=["by-span", "masked", "paged"])
+def each_path(request, backbone, monkeypatch):
+    """Both of a CPU's adapter products, and the attention that a GPU takes."""
+    monkeypatch.setattr(layer, "MASKED_UP_TO", 0 if request.param == "by-span" else 10**6)
+    monkeypatch.setattr(backbone, "paged", request.param == "paged")
 
 
 @torch.no_grad()
@@ -50,7 +52,7 @@ def check_against_peft(backbone, ensemble, folder):
 
 
 @both_kinds
-def test_scores_and_cached_decoding_equal_peft(backbone, activated, both_products, tmp_path):
+def test_scores_and_cached_decoding_equal_peft(backbone, activated, each_path, tmp_path):
     check_against_peft(backbone, random_ensemble(backbone, activated=activated), tmp_path)
 
 
@@ -71,7 +73,7 @@ def test_square_and_oblong_layers_are_not_transposed(gpt2, target, tmp_path):
 
 @both_kinds
 @pytest.mark.parametrize("pass_tokens", [1, 4096], ids=["accumulated", "one-pass"])
-def test_gradients_equal_peft(backbone, activated, pass_tokens, both_products, tmp_path):
+def test_gradients_equal_peft(backbone, activated, pass_tokens, each_path, tmp_path):
     ensemble = random_ensemble(backbone, activated=activated)
     ensemble.save_pretrained(tmp_path)
     encoder = ensemble._encoder(ensemble._roster)
@@ -93,10 +95,10 @@ def test_gradients_equal_peft(backbone, activated, pass_tokens, both_products, t
             theirs = model.base_model.model.get_submodule(name)
             assert factors.a.grad[member].abs().max() > 0
             torch.testing.assert_close(
-                factors.a.grad[member], theirs.lora_A.default.weight.grad, atol=1e-4, rtol=1e-3
+                factors.a.grad[member].cpu(), theirs.lora_A.default.weight.grad, atol=1e-4, rtol=1e-3
             )
             torch.testing.assert_close(
-                factors.b.grad[member].T, theirs.lora_B.default.weight.grad, atol=1e-4, rtol=1e-3
+                factors.b.grad[member].T.cpu(), theirs.lora_B.default.weight.grad, atol=1e-4, rtol=1e-3
             )
 
 

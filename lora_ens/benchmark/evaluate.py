@@ -51,7 +51,7 @@ class EvalRun(Settings):
         data: Where the task's files are now, if they have moved.
         trivia: For arithmetic's last step, an NQ-open JSON Lines file.
         seed: Seeds the samples.
-        batch_tokens: Most tokens whose keys and values are held at once. Raise it on a GPU.
+        batch_tokens: Most tokens whose keys and values are held at once.
         threads: CPU threads. Default: one a core, although `accelerate launch` allows a script only one.
     """
 
@@ -66,14 +66,13 @@ class EvalRun(Settings):
     data: str | None = None
     trivia: str | None = None
     seed: int = 0
-    batch_tokens: int = AnswerSettings.batch_tokens
+    batch_tokens: int | None = None
     threads: int | None = None
 
     def __post_init__(self) -> None:
         self._number("limit", 1, whole=True)
         for name, least in (("step_limit", 0), ("members", 1), ("threads", 1)):
-            if getattr(self, name) is not None:
-                self._number(name, least, whole=True)
+            self._number(name, least, whole=True)
 
     def claim_cores(self) -> None:
         allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf

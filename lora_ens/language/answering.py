@@ -24,6 +24,7 @@ from lora_ens.seeds import seed_for, stream
 from lora_ens.uncertainty import Evidence
 
 SAMPLES_OF_ONE_MODEL = 10
+BATCH_TOKENS, ACCELERATOR_BATCH_TOKENS = 4096, 32768
 # Most answers end well before max_new_tokens. Batches are planned for this many tokens an answer, and
 # planned again for more if the cache fills; seeds belong to prompts, so that changes no result.
 EXPECTED_ANSWER_TOKENS = 12
@@ -41,7 +42,8 @@ class Answering:
         self.members = range(len(stack.members) if settings.estimator == "ensemble" else 1)
         self.samples = SAMPLES_OF_ONE_MODEL if settings.estimator == "single_sampled" else 1
         self.contexts = Contexts(backbone)
-        self.arena = Arena(backbone, settings.batch_tokens)
+        self.limit = settings.batch_tokens or (ACCELERATOR_BATCH_TOKENS if backbone.paged else BATCH_TOKENS)
+        self.arena = Arena(backbone, self.limit)
 
     def predict(self, prompts: Sequence[Prompt], same: Same) -> Iterator[dict[int, Prediction]]:
         """Yield each batch's predictions under their prompts' indices."""
@@ -68,14 +70,14 @@ class Answering:
         return min(room, self.settings.max_new_tokens or room)
 
     def _batches(self, prompts: Sequence[Prompt], answer_tokens: Sequence[int]) -> Iterator[list[Bundle]]:
-        limit, members = self.settings.batch_tokens, len(self.members)
+        limit, members = self.limit, len(self.members)
         planned = bundles(prompts, answer_tokens, limit // members)
         return pack(planned, lambda bundle: len(bundle.frozen) + members * bundle.lane_tokens, limit)
 
     def _plant(self, batch: Sequence[Bundle]) -> Iterator[Trees]:
         """Empty trees for all members or, where their caches would pass the bound, for a group at a time."""
         self.contexts.hold(bundle.frozen for bundle in batch)
-        size = max(1, self.settings.batch_tokens // sum(bundle.lane_tokens for bundle in batch))
+        size = max(1, self.limit // sum(bundle.lane_tokens for bundle in batch))
         for start in range(0, len(self.members), size):
             trees: Trees = {}
             for bundle in batch:
@@ -84,10 +86,11 @@ class Answering:
             yield trees
 
     def _fits(self, trees: Collection[Tree]) -> bool:
-        return sum(tree.held for tree in trees) <= self.settings.batch_tokens
+        return sum(tree.held for tree in trees) <= self.limit
 
     def _read(self, trees: Collection[Tree]) -> None:
-        self.arena.place(trees)
+        if not self.backbone.paged:
+            self.arena.place(trees)
         read_in_passes(self.backbone, self.stack, trees)
 
     def _predict_batch(

@@ -32,6 +32,7 @@ class Backbone:
         self.name = str(Path(name).resolve()) if Path(name).is_dir() else str(name)
         self.accelerator = Accelerator()
         self.device: torch.device = self.accelerator.device
+        self.paged = self.device.type != "cpu"  # which layout attention takes
         self.precision: str = self.accelerator.mixed_precision if self.accelerator.native_amp else "fp32"
         self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.precision, torch.float32)
         self.tokenizer, model = _load(self.name)

@@ -177,7 +177,8 @@ class LoraEnsemble:
         learners = (roster if members is None else roster.only(members)).members
         schedule = Schedule(prompts, [given[n].context for n in kept], train)
         trainer = Trainer(self.backbone, learners, prompts, answers, train)
-        self._roster = roster.updated(trainer.run(schedule, Path(checkpoint) if checkpoint else None))
+        trained = trainer.run(schedule, Path(checkpoint) if checkpoint else None)
+        self._roster = roster.updated([m.halved() if manifest.adapter.half else m for m in trained])
         del trainer  # frees the window of contexts before calibration needs memory
         self._manifest = replace(
             manifest,

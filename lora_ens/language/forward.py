@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from lora_ens.language.attention import Block, Layout
 from lora_ens.language.backbone import Backbone
 from lora_ens.language.batching import pack
+from lora_ens.language.blocks import Blocks
 from lora_ens.language.layer import Owners
+from lora_ens.language.pages import Pages
 from lora_ens.language.stack import Stack
 from lora_ens.language.tree import Lane, Tokens, Tree
 
@@ -23,23 +24,18 @@ def read(
     dropout: dict[int, tuple[float, torch.Generator]] | None = None,
 ) -> None:
     """Pass all unread nodes through the backbone together. With no stack, no adapter acts."""
-    blocks = [Block(tree, backbone.device) for tree in trees if tree.unread]
-    if not blocks:
+    trees = [tree for tree in trees if tree.unread]
+    if not trees:
         return
-    rows: list[tuple[int, Tree, Lane, int]] = []  # each with its first cell in the blocks
-    cells = 0
-    for block in blocks:
-        for member, lane in block.tree.lanes.items():
-            rows.append((member, block.tree, lane, cells))
-            cells += block.width
-
+    rows = [(member, tree.start, lane) for tree in trees for member, lane in tree.lanes.items()]
     tokens: list[int] = []
     positions: list[int] = []
-    to_tokens: list[int] = []
+    starts: dict[Lane, int] = {}
     wanted: list[tuple[int, Lane, int]] = []
     members = len(stack.members) if stack else 1
     counts, wanted_counts = [0] * members, [0] * members
-    for member, tree, lane, cell in sorted(rows, key=lambda row: row[0]):
+    for member, start, lane in sorted(rows, key=lambda row: row[0]):
+        starts[lane] = len(tokens)
         kept = [
             (index, lane, node) for index, node in enumerate(lane.unread, len(tokens)) if lane.wanted[node]
         ]
@@ -47,19 +43,18 @@ def read(
         wanted_counts[member] += len(kept)
         counts[member] += len(lane.unread)
         tokens += lane.tokens[lane.read :]
-        positions += [tree.start + lane.depth(node) for node in lane.unread]
-        to_tokens += range(cell, cell + len(lane.unread))
+        positions += [start + lane.depth(node) for node in lane.unread]
+    layout = (Pages if backbone.paged else Blocks)(trees, starts, backbone.device)
+    for lane in starts:
         lane.read = len(lane.tokens)
 
     def tensor(values: Iterable[int]) -> torch.Tensor:
         return torch.tensor(list(values), dtype=torch.long, device=backbone.device)
 
-    cell_of_token = tensor(to_tokens)
-    token_of_cell = cell_of_token.new_zeros(cells).index_copy_(0, cell_of_token, tensor(range(len(tokens))))
     states = backbone.states(
         tensor(tokens),
         tensor(positions),
-        Layout(blocks, token_of_cell, cell_of_token),
+        layout,
         factors=stack.factors if stack else {},
         dropout=dropout or {},
         owners=Owners(counts, backbone.device),

@@ -11,7 +11,8 @@ from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.language.template import Template
 
 MANIFEST = "ensemble.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+READABLE_VERSIONS = (1, 2)  # version 2 only adds keys, which have defaults
 MIN_DEFAULT_NEW_TOKENS = 32
 
 
@@ -36,7 +37,7 @@ class Manifest:
     def read(cls, path: Path) -> "Manifest":
         try:
             saved = json.loads(path.read_bytes())
-            if (version := saved.pop("format_version")) == FORMAT_VERSION:
+            if (version := saved.pop("format_version")) in READABLE_VERSIONS:
                 nested = {
                     "members": dict(saved["members"]),
                     "template": Template(**saved["template"]),

@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -93,6 +93,9 @@ class Member:
         folder.mkdir(parents=True)
         (folder / CONFIG).write_text(json.dumps(self.config, indent=2) + "\n")
         (folder / WEIGHTS).write_bytes(self._serialised())
+
+    def halved(self) -> "Member":
+        return replace(self, weights={layer: (a.half(), b.half()) for layer, (a, b) in self.weights.items()})
 
     @cached_property
     def checksum(self) -> str:

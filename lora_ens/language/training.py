@@ -25,6 +25,8 @@ from lora_ens.language.tree import Tokens, Tree
 from lora_ens.progress import progress
 from lora_ens.seeds import digest, seed_for
 
+PASS_TOKENS, ACCELERATOR_PASS_TOKENS = 1024, 4096
+
 Share = tuple[int, list[Bundle]]  # a member, and the part of its batch that one pass takes
 
 
@@ -41,6 +43,7 @@ class Trainer:
         self.accelerator = Accelerator()
         if self.accelerator.num_processes > 1:
             raise LoraEnsError("Training runs in one process. Launch it with --num_processes 1.")
+        self.limit = settings.pass_tokens or (ACCELERATOR_PASS_TOKENS if backbone.paged else PASS_TOKENS)
         self.stack = Stack(backbone, members)
         self.parameters = [parameter.requires_grad_() for parameter in self.stack.parameters()]
         self.contexts = Contexts(backbone)
@@ -74,7 +77,7 @@ class Trainer:
     def backward(self, step: Step, number: int) -> Tensor:
         """Add to each member's gradient that of its mean loss per answer token. Return those losses."""
         self.contexts.hold(step.contexts)
-        limit = self.settings.pass_tokens
+        limit = self.limit
         shares = [(member, part) for member, batch in enumerate(step.batches) for part in self._parts(batch)]
         dropout = {
             index: (
@@ -96,7 +99,7 @@ class Trainer:
 
     def _parts(self, batch: list[int]) -> list[list[Bundle]]:
         """Split one member's batch without regard to the others, so its dropout does not depend on them."""
-        limit = self.settings.pass_tokens
+        limit = self.limit
         planned = bundles([self.prompts[n] for n in batch], [len(self.answers[n]) - 1 for n in batch], limit)
         renumbered = [bundle._replace(indices=[batch[n] for n in bundle.indices]) for bundle in planned]
         return list(pack(renumbered, lambda bundle: bundle.lane_tokens, limit))

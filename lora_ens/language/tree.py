@@ -24,6 +24,7 @@ class Lane:
         self.wanted: list[bool] = []  # whether the node's final hidden state is needed
         self.states: dict[int, Tensor] = {}  # those states, once computed
         self.read = 0  # nodes below this number have been through the backbone
+        self.addresses: list[int] = []  # where their keys and values are, if in pages
         self._children: dict[tuple[int, int], int] = {}
 
     @property
@@ -64,6 +65,8 @@ class Tree:
         self.lanes = {member: Lane() for member in members}
         self.context = context
         self.start = len(context.lanes[0].tokens) if context else 0
+        # A tree keeps its keys and values in one of these two, as `blocks` or `pages` would have it.
+        self.pages: dict[int, dict[int, Tensor]] = {}  # by number
         self.cache: dict[int, tuple[Tensor, Tensor]] = {}  # by layer: [heads, lanes, slots, head size]
         self.slots = 0  # as given by an Arena; a tree that is read only once needs none
 

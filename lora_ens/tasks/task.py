@@ -30,8 +30,7 @@ class Source(Settings):
 
     def __post_init__(self) -> None:
         self._number("calibration_size", 0, whole=True)
-        if self.train_size is not None:
-            self._number("train_size", 1, whole=True)
+        self._number("train_size", 1, whole=True)
         for name in ("data", "trivia"):
             if path := getattr(self, name):
                 object.__setattr__(self, name, str(Path(path).expanduser().resolve()))

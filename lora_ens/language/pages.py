@@ -1,0 +1,86 @@
+"""Attention over all trees in one call, for accelerators, where a call costs more than its arithmetic.
+
+A pass leaves its keys and values in a page, which never changes. Later passes gather what they need from
+the pages. On a CPU that copying would cost more than the calls that it saves; see `blocks`.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import count
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lora_ens.language.batching import pack
+from lora_ens.language.tree import Lane, Tree
+
+ROW_BITS = 32  # a node's address is its page's number, then its row in that page
+MIN_GROUP_KEYS = 256
+KEY_MULTIPLE = 16  # fused attention copies a mask of any other width
+
+_page_numbers = count()
+
+
+class Pages:
+    """The layout of one pass. `starts` gives each lane's first unread node among the flat tokens."""
+
+    def __init__(self, trees: Sequence[Tree], starts: Mapping[Lane, int], device: torch.device) -> None:
+        number = next(_page_numbers)
+        self.own: dict[int, Tensor] = {}  # by layer: [tokens, keys and values, heads, size]
+        earlier = {n: page for tree in trees for n, page in (tree.context or tree).pages.items()}
+        earlier |= {n: page for tree in trees for n, page in tree.pages.items()}
+        numbers = sorted(earlier)
+        self.earlier = [earlier[n] for n in numbers]
+        offsets = np.cumsum([0, *(len(page[0]) for page in self.earlier)])
+
+        groups = []
+        for tree in trees:
+            tree.pages[number] = self.own
+            shown = [pair for pair in zip(tree.lanes.values(), tree.visibility()) if pair[0].unread]
+            for lane, _ in shown:
+                first = number << ROW_BITS | starts[lane]
+                lane.addresses += range(first, first + len(lane.unread))
+            # Lanes of a group share one copy of the context, but each pays for the others' keys.
+            limit = max(MIN_GROUP_KEYS, 2 * tree.start)
+            groups += [(tree, own) for own in pack(shown, lambda pair: len(pair[0].tokens), limit)]
+
+        width = max(sum(len(lane.unread) for lane, _ in own) for _, own in groups)
+        length = max(tree.start + sum(len(lane.tokens) for lane, _ in own) for tree, own in groups)
+        length += -length % KEY_MULTIPLE
+        addresses = np.full((len(groups), length), number << ROW_BITS)
+        visible = np.zeros((len(groups), width, length), bool)
+        cells = np.empty(sum(tree.unread for tree in trees), int)
+        for group, (tree, own) in enumerate(groups):
+            keys = list(tree.context.lanes[0].addresses) if tree.context else []
+            row = 0
+            for lane, sees in own:
+                rows, slots = len(lane.unread), len(lane.tokens)
+                visible[group, row : row + rows, len(keys) : len(keys) + slots] = sees[:rows, :slots]
+                cells[starts[lane] : starts[lane] + rows] = np.arange(rows) + group * width + row
+                keys += lane.addresses
+                row += rows
+            addresses[group, : len(keys)] = keys
+            visible[group, :, : tree.start] = visible[group, row:, 0] = True
+
+        queries = np.zeros((len(groups), width), int)
+        queries.flat[cells] = np.arange(len(cells))
+        pages, within = np.divmod(addresses, 1 << ROW_BITS)
+        sources = offsets[np.searchsorted(numbers, pages)] + within
+        self.queries, self.sources, self.cells, mask = (
+            torch.from_numpy(array).to(device) for array in (queries.ravel(), sources.ravel(), cells, visible)
+        )
+        self.bias = torch.where(mask, 0.0, -torch.inf)[:, None]
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """[tokens, heads, size] each -> the same for the output."""
+        groups = len(self.bias)
+        self.own[layer] = torch.stack([key.to(value.dtype), value], dim=1)
+        held = torch.cat([page[layer] for page in (*self.earlier, self.own)]).index_select(0, self.sources)
+        if query.shape[1] > key.shape[1]:
+            held = held.repeat_interleave(query.shape[1] // key.shape[1], dim=2)
+        key, value = held.unflatten(0, (groups, -1)).permute(2, 0, 3, 1, 4)
+        query = query.to(value.dtype).index_select(0, self.queries).unflatten(0, (groups, -1)).transpose(1, 2)
+        self.bias = self.bias.to(value.dtype)
+        output = F.scaled_dot_product_attention(query, key, value, attn_mask=self.bias, scale=scale)
+        return output.transpose(1, 2).flatten(0, 1).index_select(0, self.cells)
