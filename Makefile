@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install test demo train-adapters bench
+.PHONY: install test demo train-adapters boost bench
 
 install: $(READY)
 
@@ -34,5 +34,14 @@ endif
 train-adapters: $(READY)
 	$(BIN)/python recipes/train.py --config $(CONFIG) $(DATA_FLAG) $(if $(OUT),--out "$(OUT)") $(if $(filter 1,$(OVERWRITE)),--overwrite true) $(ARGS)
 
-bench: $(READY)
+boost: $(READY)
+	$(BIN)/python recipes/boost.py $(if $(TASK),--task $(TASK)) $(DATA_FLAG) $(ARGS)
+
+# NGBoost needs an older pandas, so the peers of boosting get an environment of their own.
+.venv-peers/.installed:
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet ngboost==0.7.1 catboost==1.2.10 mapie==1.6.0 scikit-learn==1.9.1
+	touch $@
+
+bench: $(READY) $(if $(DATA),.venv-peers/.installed)
 	$(BIN)/python recipes/bench.py $(DATA_FLAG) $(ARGS)

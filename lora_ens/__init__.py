@@ -6,13 +6,18 @@ from typing import TYPE_CHECKING, Any
 from lora_ens.errors import LoraEnsError
 
 if TYPE_CHECKING:
+    from lora_ens.boosting.regressor import UncertaintyBoostingRegressor
     from lora_ens.language.ensemble import LoraEnsemble
     from lora_ens.prediction import Prediction
 
-__all__ = ["LoraEnsError", "LoraEnsemble", "Prediction"]
+__all__ = ["LoraEnsError", "LoraEnsemble", "Prediction", "UncertaintyBoostingRegressor"]
 
 # Resolved on first use, so that importing the package does not import torch.
-_HOMES = {"LoraEnsemble": "lora_ens.language.ensemble", "Prediction": "lora_ens.prediction"}
+_HOMES = {
+    "LoraEnsemble": "lora_ens.language.ensemble",
+    "Prediction": "lora_ens.prediction",
+    "UncertaintyBoostingRegressor": "lora_ens.boosting.regressor",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -23,6 +23,11 @@ def require_number(
         raise LoraEnsError(f"{name} is {value!r}; it must be a {'whole ' * whole}number {span}.")
 
 
+def require_one_of(name: str, value: Any, options: tuple[object, ...]) -> None:
+    if value not in options:
+        raise LoraEnsError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, options))}.")
+
+
 @dataclass(frozen=True)
 class Settings:
     def updated(self, **changes: Any) -> Self:
@@ -40,8 +45,7 @@ class Settings:
         object.__setattr__(self, name, int(value) if whole else float(value))
 
     def _one_of(self, name: str, options: tuple[object, ...]) -> None:
-        if (value := getattr(self, name)) not in options:
-            raise LoraEnsError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, options))}.")
+        require_one_of(name, getattr(self, name), options)
 
 
 @dataclass(frozen=True)

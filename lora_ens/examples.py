@@ -1,20 +1,27 @@
 """Examples, from whatever form a user holds them in."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date, time
 from numbers import Number
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
+from lora_ens.config import Settings
 from lora_ens.errors import LoraEnsError
 from lora_ens.seeds import stream
-from lora_ens.tables import column_key, read_table
+from lora_ens.tables.reading import open_table
+from lora_ens.tables.sheet import Need, Sheet
 
 T = TypeVar("T")
 
+USUAL_NAMES = {
+    "prompt": ("prompt", "question"),
+    "answer": ("answer", "answers", "completion", "label"),
+    "context": ("context",),
+}
 VALIDATION_SHARE = 0.2
 MIN_VALIDATION, MAX_VALIDATION = 30, 500
 
@@ -34,13 +41,51 @@ class Example:
         return self.context or self.prompt
 
 
+@dataclass(frozen=True)
+class Columns(Settings):
+    """Where a table keeps its examples. Names match in any letter case.
+
+    Args:
+        prompt_column: Default: prompt, or else question.
+        answer_column: Default: answer, or else answers, completion or label.
+        context_column: Default: context, if there is one.
+    """
+
+    prompt_column: str | None = None
+    answer_column: str | None = None
+    context_column: str | None = None
+
+    def need(self, role: str) -> Need:
+        given = getattr(self, f"{role}_column")
+        return Need([given] if given else USUAL_NAMES[role], f"Name it with --{role}_column, or rename it.")
+
+    def open(self, source: str | os.PathLike[str], *, labelled: bool) -> Sheet:
+        roles = ["prompt", *["answer"] * labelled, *["context"] * bool(self.context_column)]
+        return open_table(source, [self.need(role) for role in roles])
+
+    def examples(self, sheet: Sheet, *, labelled: bool) -> Iterator[Example]:
+        names = {role: self.need(role).among(sheet.columns) for role in USUAL_NAMES}
+        for number, row in enumerate(sheet.rows(), 1):
+            yield _example(
+                {role: row.get(name) for role, name in names.items()}, f"Example {number}", labelled
+            )
+
+    def read(self, source: str | os.PathLike[str], *, labelled: bool) -> list[Example]:
+        sheet = self.open(source, labelled=labelled)
+        if labelled and not sheet.size:
+            raise LoraEnsError(
+                f"{source} holds no examples. At least one, with a prompt and an answer, is needed."
+            )
+        return list(self.examples(sheet, labelled=labelled))
+
+
 def read_examples(source: Any, *, labelled: bool) -> list[Example]:
     """Read a path, DataFrame, Dataset, or list of dicts (or, unlabelled, of strings)."""
     if isinstance(source, str) and not labelled:
         raise LoraEnsError("Prompts come as a list: pass [prompt], or a pathlib.Path for a file.")
     if isinstance(source, str | os.PathLike):
-        source = read_table(Path(source), ["prompt", "answer"] if labelled else ["prompt"])
-    elif hasattr(source, "iloc") and hasattr(source, "columns"):
+        return Columns().read(source, labelled=labelled)
+    if hasattr(source, "iloc") and hasattr(source, "columns"):
         source = source.astype(object).where(source.notna(), None).to_dict("records")
     if isinstance(source, Mapping) or not isinstance(source, Iterable):
         raise LoraEnsError(
@@ -59,7 +104,8 @@ def _example(row: Any, where: str, labelled: bool) -> Example:
         row = {"prompt": row}
     if not isinstance(row, Mapping):
         raise LoraEnsError(f"{where} is a {type(row).__name__}; it must be a dict with a 'prompt'.")
-    cells = {column_key(name): value for name, value in row.items()}
+    found = {role: Need(names).among(row) for role, names in USUAL_NAMES.items()}
+    cells = {role: row[name] for role, name in found.items() if name is not None}
     for name in ("prompt", "answer") if labelled else ("prompt",):
         if name not in cells:
             raise LoraEnsError(f"{where} has no {name!r}; it has {', '.join(map(repr, row))}.")
@@ -68,9 +114,10 @@ def _example(row: Any, where: str, labelled: bool) -> Example:
         raise LoraEnsError(f"{where} has an empty prompt. Fill it in or leave the row out.")
     answers: tuple[str, ...] = ()
     if labelled:
-        golds = (
-            cells["answer"] if isinstance(cells["answer"], list | tuple | np.ndarray) else [cells["answer"]]
-        )
+        golds = cells["answer"]
+        if isinstance(golds, Mapping):  # as SQuAD has them on the Hub
+            golds = golds.get("text", golds)
+        golds = golds if isinstance(golds, list | tuple | np.ndarray) else [golds]
         answers = tuple(text for gold in golds if (text := as_text(gold, f"{where}'s answer")).strip())
         if not answers:
             raise LoraEnsError(f"{where} has an empty answer. Fill it in or leave the row out.")
@@ -78,7 +125,7 @@ def _example(row: Any, where: str, labelled: bool) -> Example:
 
 
 def as_text(value: Any, where: str) -> str:
-    if not (value is None or isinstance(value, str | Number | np.bool_)):
+    if not (value is None or isinstance(value, str | Number | np.bool_ | date | time)):
         raise LoraEnsError(f"{where} is a {type(value).__name__}; it must be text.")
     text = "" if value is None or value != value else str(value)  # NaN is how tables mark a gap
     try:

@@ -1,11 +1,18 @@
+from dataclasses import replace
+from pathlib import Path
+
+from lora_ens.benchmark.regression.peers import PeerRun, compare
 from lora_ens.benchmark.speed import SpeedRun, measure
 from lora_ens.commandline import run
 from lora_ens.report.table import print_tables
 
 
-def main(plan: SpeedRun) -> None:
-    """Time training and answering beside a PEFT loop. Run it on an otherwise idle machine."""
-    print_tables([measure(plan)])
+def main(plan: SpeedRun, peers: PeerRun) -> None:
+    """Time training and answering beside PEFT, then compare boosting with its peers."""
+    if plan.tasks:
+        nested = plan.data and Path(plan.data, "squad").is_dir()
+        print_tables([measure(replace(plan, data=f"{plan.data}/squad") if nested else plan)])
+    print_tables(compare(peers, plan.data, plan.backbone))
 
 
 if __name__ == "__main__":

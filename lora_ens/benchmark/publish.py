@@ -16,22 +16,19 @@ def publish(evaluation: Evaluation, folder: Path) -> Path:
     print_tables(tables)
     drawn = {"ladder": figures.ladder(evaluation)} if evaluation.steps else {}
     drawn["trust"] = figures.trust(evaluation)
-    for name, figure in drawn.items():
-        figure.savefig(folder / f"{name}.png", dpi=110)
     score = "likelihood" if about["why_no_confidence"] else "confidence"
     ranked = sorted((_shaded(row) for row in evaluation.select(None)), key=lambda answer: -answer.score)
-    write_page(
-        folder / "report.html",
+    return write_page(
+        folder,
         title=f"{about['task']}: {len(about['members'])} members of {about['backbone']}",
         intro=f"Trained on {about['training_examples']:,} examples. {about['note']}",
-        figures={name: folder / f"{name}.png" for name in drawn},
+        figures=drawn,
         tables=tables,
         answers={
             f"Most trusted answers, by {score}": ranked[:ANSWERS_SHOWN],
             f"Least trusted answers, by {score}": ranked[::-1][:ANSWERS_SHOWN],
         },
     )
-    return folder / "report.html"
 
 
 def _shaded(row: Row) -> Shaded:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lora_ens.errors import LoraEnsError, first_line
+from lora_ens.files import replacing
 
 FORMAT_VERSION = 1
 ROWS = "rows.jsonl"
@@ -52,10 +53,8 @@ class Evaluation:
     def write(self, folder: Path) -> None:
         """A first line about the run, then one line a row."""
         records = [{"format_version": FORMAT_VERSION, **self.about}, *map(asdict, self.rows)]
-        folder.mkdir(parents=True, exist_ok=True)
-        partial = folder / f"{ROWS}.partial"
-        partial.write_text("".join(json.dumps(record) + "\n" for record in records))
-        partial.replace(folder / ROWS)
+        with replacing(folder / ROWS) as partial:
+            partial.write_text("".join(json.dumps(record) + "\n" for record in records))
 
     @classmethod
     def read(cls, folder: Path) -> "Evaluation":

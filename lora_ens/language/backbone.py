@@ -5,6 +5,7 @@ import os
 import threading
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from accelerate import Accelerator
@@ -28,8 +29,7 @@ class Backbone:
     """Loaded once, on the device and at the precision that Accelerate is configured for."""
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
-        # A saved ensemble must find a local backbone from any working directory.
-        self.name = str(Path(name).resolve()) if Path(name).is_dir() else str(name)
+        self.name = _full_name(name)
         self.accelerator = Accelerator()
         self.device: torch.device = self.accelerator.device
         self.paged = self.device.type != "cpu"  # which layout attention takes
@@ -48,6 +48,7 @@ class Backbone:
         self.body: nn.Module = model.base_model
         blocks = next(child for child in self.body.children() if isinstance(child, nn.ModuleList))
         self._last_mlp = blocks[-1].mlp = _WantedOnly(blocks[-1].get_submodule("mlp"), self._route)
+        _loaded[self.name] = self
 
     def require_same(self, fingerprint: str, name: str, trained: object) -> None:
         if fingerprint != self.fingerprint:
@@ -77,6 +78,19 @@ class Backbone:
                 input_ids=tokens[None], position_ids=positions[None], use_cache=False, layout=layout
             )
         return output.last_hidden_state.squeeze(0).index_select(0, wanted).float()
+
+
+_loaded: WeakValueDictionary[str, Backbone] = WeakValueDictionary()
+
+
+def shared_backbone(name: str) -> Backbone:
+    """The backbone that is already loaded under this name, if there is one."""
+    return _loaded.get(_full_name(name)) or Backbone(name)
+
+
+def _full_name(name: str | os.PathLike[str]) -> str:
+    """A saved ensemble must find a local backbone from any working directory."""
+    return str(Path(name).resolve()) if Path(name).is_dir() else str(name)
 
 
 class _WantedOnly(nn.Module):

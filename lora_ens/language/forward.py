@@ -65,10 +65,13 @@ def read(
         lane.states[node] = state
 
 
+def pass_tokens(backbone: Backbone) -> int:
+    return CPU_PASS_TOKENS if backbone.device.type == "cpu" else ACCELERATOR_PASS_TOKENS
+
+
 @torch.no_grad()
 def read_in_passes(backbone: Backbone, stack: Stack | None, trees: Iterable[Tree]) -> None:
-    limit = CPU_PASS_TOKENS if backbone.device.type == "cpu" else ACCELERATOR_PASS_TOKENS
-    for part in pack(trees, lambda tree: tree.unread, limit):
+    for part in pack(trees, lambda tree: tree.unread, pass_tokens(backbone)):
         read(backbone, stack, part)
 
 

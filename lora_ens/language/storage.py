@@ -5,7 +5,6 @@ place. While `.saved/` exists it is what gets loaded, so an interrupted save lea
 new one. Files that are not the ensemble's are left alone.
 """
 
-import os
 import re
 import shutil
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lora_ens.errors import LoraEnsError, first_line
+from lora_ens.files import require_writable
 from lora_ens.language.manifest import MANIFEST, Manifest
 from lora_ens.language.member import CONFIG, WEIGHTS, Member, require_folder_name
 from lora_ens.language.template import VERBATIM
@@ -87,9 +87,7 @@ def save(folder: Path, manifest: Manifest, members: Sequence[Member]) -> None:
 
 def require_room(folder: Path, members: Sequence[Member]) -> None:
     """Refuse to write over an adapter that no ensemble in this folder owns."""
-    nearest = next(path for path in (folder, *folder.resolve().parents) if path.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise LoraEnsError(f"Cannot save to {folder}: {nearest} is not a folder that may be written to.")
+    require_writable(folder)
     owned = read_manifest(folder).members if has_manifest(folder) else {}
     for member in members:
         path = folder / member.name

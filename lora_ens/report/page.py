@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader
+from matplotlib.figure import Figure
 
+from lora_ens.files import replacing
 from lora_ens.report.table import Table, cell_parts
 
 
@@ -19,17 +21,24 @@ class Shaded(NamedTuple):
 
 
 def write_page(
-    path: Path,
+    folder: Path,
     *,
     title: str,
     intro: str,
-    figures: Mapping[str, Path],
+    figures: Mapping[str, Figure],
     tables: Sequence[Table],
-    answers: Mapping[str, Sequence[Shaded]],
-) -> None:
+    answers: Mapping[str, Sequence[Shaded]] | None = None,
+) -> Path:
+    """Write `report.html`, and each figure beside it. Return the page's path."""
+    images = {}
+    for name, figure in figures.items():
+        with replacing(folder / f"{name}.png") as png:
+            figure.savefig(png, format="png", dpi=110)
+            images[name] = base64.b64encode(png.read_bytes()).decode()
     environment = Environment(loader=PackageLoader("lora_ens", "report"), autoescape=True)
     environment.filters["parts"] = cell_parts
     template = environment.get_template("page.html")
-    images = {name: base64.b64encode(png.read_bytes()).decode() for name, png in figures.items()}
-    page = template.render(title=title, intro=intro, images=images, tables=tables, answers=answers)
-    path.write_text(page, encoding="utf-8")
+    page = template.render(title=title, intro=intro, images=images, tables=tables, answers=answers or {})
+    with replacing(folder / "report.html") as partial:
+        partial.write_text(page, encoding="utf-8")
+    return folder / "report.html"

@@ -8,10 +8,11 @@ from pathlib import Path
 from lora_ens.errors import DataUnavailable, LoraEnsError, first_line
 from lora_ens.examples import Example, grouped, sample
 from lora_ens.seeds import digest, seed_for
+from lora_ens.tables import hub
+from lora_ens.tables.reading import squad_rows
 from lora_ens.tasks.task import Source, Task, data_folder, read_bytes
 
 HUB_ID = "rajpurkar/squad"
-HUB_SECONDS = 5
 HOW_TO_PASS = (
     "Pass a folder that holds train-v1.1.json and dev-v1.1.json, plain or gzipped: "
     "make train-adapters TASK=squad DATA=folder (or --data folder)."
@@ -88,14 +89,8 @@ def _from_folder(folder: Path) -> list[list[Example]]:
 def read_file(path: Path) -> list[Example]:
     content = read_bytes(path)
     try:
-        examples = [
-            _example(
-                article["title"], paragraph["context"], qa["question"], (a["text"] for a in qa["answers"])
-            )
-            for article in json.loads(content)["data"]
-            for paragraph in article["paragraphs"]
-            for qa in paragraph["qas"]
-        ]
+        rows = squad_rows(json.loads(content))
+        examples = [_example(row["title"], row["context"], row["question"], row["answers"]) for row in rows]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise LoraEnsError(f"{path} is not in SQuAD's official JSON layout ({cause}).") from error
@@ -105,20 +100,10 @@ def read_file(path: Path) -> list[Example]:
 
 
 def _from_hub() -> list[list[Example]]:
-    import datasets
-    from huggingface_hub import dataset_info
-
-    was_offline = datasets.config.HF_HUB_OFFLINE
     try:
-        dataset_info(HUB_ID, timeout=HUB_SECONDS)
-    except Exception:  # the HTTP client's errors share no base class with the Hub's
-        datasets.config.HF_HUB_OFFLINE = True  # use a cached copy or fail, without minutes of retries
-    try:
-        splits = datasets.load_dataset(HUB_ID)
-    except Exception as error:
+        splits = hub.load(HUB_ID)
+    except DataUnavailable as error:
         raise DataUnavailable(f"Cannot download {HUB_ID} from the Hugging Face Hub. {HOW_TO_PASS}") from error
-    finally:
-        datasets.config.HF_HUB_OFFLINE = was_offline
     return [
         list(
             dict.fromkeys(

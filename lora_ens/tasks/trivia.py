@@ -5,9 +5,8 @@ The bundled questions and answers were written by a language model for this proj
 
 from pathlib import Path
 
-from lora_ens.errors import DataUnavailable, LoraEnsError
+from lora_ens.errors import DataUnavailable
 from lora_ens.examples import Example, read_examples, sample
-from lora_ens.tables import read_table
 
 BUNDLED = Path(__file__).with_name("trivia.tsv")
 
@@ -17,11 +16,5 @@ def load_trivia(nq_open: str | None) -> list[Example]:
     path = Path(nq_open) if nq_open else BUNDLED
     if not path.is_file():
         raise DataUnavailable(f"There is no file {path}. Pass NQ-open's JSON Lines file as --trivia.")
-    try:
-        rows = [
-            {"prompt": row["question"], "answer": row["answer"]} for row in read_table(path, ["question"])
-        ]
-    except (KeyError, TypeError) as error:
-        raise LoraEnsError(f"Every row of {path} needs a 'question' and an 'answer'.") from error
-    examples = [Example(e.prompt, e.answers[:1], kind="trivia") for e in read_examples(rows, labelled=True)]
+    examples = [Example(e.prompt, e.answers[:1], kind="trivia") for e in read_examples(path, labelled=True)]
     return sample(examples, None, "trivia")

@@ -1,0 +1,1 @@
+"""The experiments of Sarawgi et al., and boosting beside other tools."""

@@ -1,0 +1,135 @@
+"""The tables and figures of a regression experiment."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from scipy.stats import gaussian_kde
+
+from lora_ens import metrics
+from lora_ens.benchmark.regression.outcomes import LEVEL, UA, UA_WEIGHTED, VANILLA, Outcome, Results
+from lora_ens.metrics import Estimate
+from lora_ens.regression_metrics import calibration_curve, crps, entropy, nll, within
+from lora_ens.report.page import write_page
+from lora_ens.report.table import Cell, Table, print_tables
+
+SIGMAS = (1, 2, 3)
+PAPER_ENSEMBLES = (VANILLA, UA, UA_WEIGHTED)
+
+
+def _spread(values: Sequence[float]) -> str:
+    return f"{np.mean(values):.2f} ± {np.std(values):.2f}"
+
+
+def scores(title: str, note: str, results: Results, control: str) -> Table:
+    """Standard definitions, pooled over the splits."""
+    pooled = {name: Outcome.pooled(own) for name, own in results.items()}
+    counts = metrics.resamples(list(pooled[control].units))
+    rmse = {name: np.sqrt(metrics.mean((o.y - o.mean) ** 2, counts)) for name, o in pooled.items()}
+    timed = any(own[0].seconds for own in results.values())
+    rows: list[list[Cell]] = []
+    for name, o in pooled.items():
+        normal = o.y, o.mean, o.sigma
+        seconds = [own.seconds for own in results[name] if own.seconds]
+        rows.append(
+            [
+                name,
+                f"{rmse[name][0]:.3f}",
+                Estimate.of(rmse[name] - rmse[control]),
+                *(f"{score(*normal).mean():.3f}" for score in (nll, crps)),
+                f"{np.mean((o.low <= o.y) & (o.y <= o.high)):.1%}",
+                f"{np.mean(o.high - o.low):.2f}",
+                " / ".join(f"{100 * within(*normal, k).mean():.0f}" for k in SIGMAS),
+                *[f"{np.median(seconds):.2f} s" if seconds else ""] * timed,
+            ]
+        )
+    note += (
+        f" The difference in RMSE from {control!r} is paired, with a 95% bootstrap interval. "
+        f"Coverage and mean width (MPIW) are of the {LEVEL:.0%} interval. "
+        "PICP is the percentage within 1, 2 and 3 sigma."
+    )
+    header = ["method", "RMSE", "difference", "NLL", "CRPS", "coverage", "MPIW", "PICP", *["fit"] * timed]
+    return Table(title, note, header, rows)
+
+
+def beside_paper(title: str, note: str, columns: Mapping[str, Results], paper: Mapping[str, str]) -> Table:
+    """RMSE as the paper gives it: mean and standard deviation over the splits."""
+    rows: list[list[Cell]] = [
+        [name, paper.get(name, "")]
+        + [_spread([np.sqrt(np.mean((o.y - o.mean) ** 2)) for o in own[name]]) for own in columns.values()]
+        for name in next(iter(columns.values()))
+    ]
+    return Table(title, note, ["RMSE", "paper", *columns], rows)
+
+
+def authors_intervals(title: str, results: Results) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            name,
+            modality,
+            _spread([np.nanmean(o.sigmas[modality]) for o in results[name]]),
+            *(
+                _spread(
+                    [
+                        100
+                        * within(o.y, o.mean, o.sigmas[modality], k / 2)[
+                            np.isfinite(o.sigmas[modality])
+                        ].mean()
+                        for o in results[name]
+                    ]
+                )
+                for k in SIGMAS
+            ),
+        ]
+        for name in PAPER_ENSEMBLES
+        for modality in results[name][0].sigmas
+    ]
+    note = (
+        "In the authors' definitions: MPIW is the modality's mean sigma, and PICP at k sigma counts the "
+        "ensemble's errors within k / 2 of that modality's sigma."
+    )
+    return Table(title, note, ["method", "modality", "MPIW", *(f"PICP, {k} sigma" for k in SIGMAS)], rows)
+
+
+def _panels(titles: Sequence[str]) -> tuple[Figure, list]:
+    figure = Figure(figsize=(4.6 * len(titles), 3.8), layout="constrained")
+    panels = list(figure.subplots(1, len(titles), squeeze=False, sharex=True)[0])
+    for axes, title in zip(panels, titles):
+        axes.set_title(title)
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure, panels
+
+
+def calibration_figure(columns: Mapping[str, Results]) -> Figure:
+    figure, panels = _panels(list(columns))
+    levels = np.linspace(0, 1, 21)
+    for axes, results in zip(panels, columns.values()):
+        axes.plot([0, 1], [0, 1], color="black", linewidth=0.6, linestyle=":")
+        for name, own in results.items():
+            if (o := Outcome.pooled(own)).sigmas:
+                axes.plot(levels, calibration_curve(o.y, o.mean, o.sigma, levels), label=name)
+        axes.set(xlabel="stated level", ylabel="share of targets covered")
+        axes.legend(frameon=False, fontsize="small")
+    return figure
+
+
+def entropy_figure(results: Results) -> Figure:
+    """The density of each modality's predictive entropy."""
+    figure, panels = _panels([VANILLA, UA])
+    for axes, name in zip(panels, (VANILLA, UA)):
+        for modality, sigma in Outcome.pooled(results[name]).sigmas.items():
+            values = entropy(sigma[sigma > 0])
+            x = np.linspace(values.min() - 0.2, values.max() + 0.2, 200)
+            # The jitter gives a constant sigma a density.
+            axes.plot(x, gaussian_kde(values + np.linspace(-0.01, 0.01, len(values)))(x), label=modality)
+        axes.set(xlabel="entropy, in nats", ylabel="density")
+        axes.legend(frameon=False)
+    return figure
+
+
+def publish(
+    folder: Path, title: str, intro: str, tables: Sequence[Table], figures: Mapping[str, Figure]
+) -> Path:
+    print_tables(tables)
+    return write_page(folder, title=title, intro=intro, figures=figures, tables=tables)

@@ -1,0 +1,1 @@
+"""Uncertainty-aware boosting across modalities (Sarawgi et al. 2021)."""

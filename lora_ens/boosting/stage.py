@@ -1,0 +1,75 @@
+"""One modality's turn in the boosting."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from lora_ens.boosting.features import gaps
+from lora_ens.boosting.fusion import fit_variance, variance
+from lora_ens.boosting.learner import Learner, Normal, Targets
+from lora_ens.errors import LoraEnsError
+from lora_ens.uncertainty import Array
+
+Boosting = Literal["uncertainty", "loss", "both", "none"]
+
+MIN_WEIGHT = 0.05  # no row drops out because the last learner happened to hit it
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Its arrays have a value for each training row: NaN where the row lacks the modality."""
+
+    name: str
+    columns: list[int]  # positions in the training table
+    learner: Learner
+    spread: Array  # calibrates the learner's sigma
+    held_out: Normal
+
+    @classmethod
+    def fit(
+        cls,
+        name: str,
+        columns: list[int],
+        learner: Learner,
+        frame: pd.DataFrame,
+        targets: Targets,
+        random: np.random.Generator,
+    ) -> "Stage":
+        present = _present(frame.iloc[:, columns])
+        if (groups := len(np.unique(targets.groups[present]))) < 2:
+            raise LoraEnsError(
+                f"Modality {name!r} has values for {groups} group{'s' * (groups != 1)} of rows. It needs two "
+                "or more, so that its error can be measured on one that it did not see."
+            )
+        mean, sigma = raw = np.full((2, len(frame)), np.nan)
+        raw[:, present] = learner.fit_held_out(frame.iloc[present, columns], targets.of(present), random)
+        known = np.isfinite(raw).all(axis=0)
+        if not known.any():
+            raise LoraEnsError(f"The learner of modality {name!r} gave no finite prediction.")
+        raw[:, ~known] = np.nan
+        spread = fit_variance(sigma[known, None] ** 2, (targets.y - mean)[known], targets.groups[known])
+        return cls(name, columns, learner, spread, _calibrated(spread, Normal(mean, sigma)))
+
+    def predict(self, frame: pd.DataFrame) -> Normal:
+        present, raw = _present(frame.iloc[:, self.columns]), np.full((2, len(frame)), np.nan)
+        if present.any():
+            raw[:, present] = self.learner.predict(frame.iloc[present, self.columns])
+        return _calibrated(self.spread, Normal(*raw))
+
+    def row_weights(self, boosting: Boosting, y: Array) -> Array:
+        """For the next learner, with mean about 1. A row that lacks this modality gets 1."""
+        loss, doubt = np.abs(y - self.held_out.mean) + 1e-12, self.held_out.sigma
+        signs = {"uncertainty": [doubt], "loss": [loss], "both": [doubt, loss], "none": [np.ones(len(y))]}
+        weights = np.mean([sign / np.nanmean(sign) for sign in signs[boosting]], axis=0)
+        return np.nan_to_num(weights, nan=1).clip(min=MIN_WEIGHT)
+
+
+def _present(frame: pd.DataFrame) -> NDArray[np.bool_]:
+    return ~gaps(frame).all(axis=1)
+
+
+def _calibrated(spread: Array, raw: Normal) -> Normal:
+    return Normal(raw.mean, np.sqrt(variance(spread, raw.sigma[:, None] ** 2)))
