@@ -11,6 +11,7 @@ from lora_ens.errors import LoraEnsError
 from lora_ens.examples import Example
 from lora_ens.matching import Same, is_right
 from lora_ens.prediction import Prediction
+from lora_ens.seen import remember
 from lora_ens.uncertainty import Array
 
 MIN_OF_EACH_OUTCOME = 10
@@ -88,6 +89,7 @@ class Calibration:
     members: list[Calibrator | None]
     conditions: dict[str, Any]  # it applies only while these hold
     examples: int
+    seen: str = ""  # their hashes; unknown for format version 1
 
     @classmethod
     def fit(
@@ -105,12 +107,17 @@ class Calibration:
         for member in range(len(members)):
             with suppress(CannotCalibrate):
                 members[member] = calibrator([prediction.drafts[member] for prediction in predictions])
-        return cls(ensemble, members, conditions, len(examples))
+        return cls(ensemble, members, conditions, len(examples), remember(examples))
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> "Calibration":
         members = [member and Calibrator(**member) for member in saved["members"]]
-        return cls(Calibrator(**saved["ensemble"]), members, dict(saved["conditions"]), saved["examples"])
+        nested = {
+            "ensemble": Calibrator(**saved["ensemble"]),
+            "members": members,
+            "conditions": dict(saved["conditions"]),
+        }
+        return cls(**saved | nested)
 
     def apply(self, prediction: Prediction) -> Prediction:
         def confident(answer: Prediction, calibrator: Calibrator | None) -> Prediction:

@@ -1,6 +1,7 @@
 """Settings. Each field is at once a keyword argument, a flag, a YAML key and a saved record."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any, Literal, Self, get_args
@@ -9,9 +10,11 @@ from lora_ens.errors import LoraEnsError
 
 DEFAULT_BACKBONE = "openai-community/gpt2"
 MAX_MEMBERS = 256
+MAX_CHOICES = 1000
 
 Estimator = Literal["ensemble", "single", "single_sampled"]
 Choice = Literal["vote", "likelihood"]
+Precision = Literal["fp32", "bf16", "int8", "nf4"]
 
 
 def require_number(
@@ -59,6 +62,7 @@ class AdapterSettings(Settings):
         target_modules: Endings of the layer names to adapt. Default: every linear layer of every block.
         read_context_once: Where examples have a context, let the frozen backbone read it once for all
             members (Activated LoRA). False adapts every token.
+        chat: Wrap each example in the tokenizer's chat template, if it has one.
         half: Round the trained weights to float16, before calibration. Halves the size on disk.
     """
 
@@ -67,14 +71,15 @@ class AdapterSettings(Settings):
     dropout: float = 0.0
     target_modules: list[str] | None = None
     read_context_once: bool = True
+    chat: bool = True
     half: bool = False
 
     def __post_init__(self) -> None:
         self._number("rank", 1, 1024, whole=True)
         self._number("alpha", 1e-6)
         self._number("dropout", 0, 0.99)
-        self._one_of("read_context_once", (True, False))
-        self._one_of("half", (True, False))
+        for name in ("read_context_once", "chat", "half"):
+            self._one_of(name, (True, False))
         if isinstance(self.target_modules, str):
             raise LoraEnsError(f"target_modules must be a list, such as [{self.target_modules!r}].")
 
@@ -93,6 +98,8 @@ class TrainSettings(Settings):
         pass_tokens: Tokens in one forward and backward pass. Bounds memory; a step may take several passes.
             Default: 1,024, or 4,096 on a GPU.
         window_tokens: Tokens of frozen context held at once. Members shuffle within this window.
+        gradient_checkpointing: Run each block again in the backward pass: less memory, more time.
+        max_minutes: End in about this time, calibration included. The rate then falls to zero sooner.
     """
 
     epochs: int = 3
@@ -103,11 +110,15 @@ class TrainSettings(Settings):
     max_grad_norm: float = 1.0
     pass_tokens: int | None = None
     window_tokens: int = 8192
+    gradient_checkpointing: bool = False
+    max_minutes: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", "pass_tokens", "window_tokens"):
             self._number(name, 1, whole=True)
         self._number("learning_rate", 1e-12)
+        self._number("max_minutes", 1e-4)
+        self._one_of("gradient_checkpointing", (True, False))
         self._number("warmup", 0, 1)
         self._number("weight_decay", 0)
         self._number("max_grad_norm", 1e-12)
@@ -126,6 +137,8 @@ class AnswerSettings(Settings):
         choose: vote takes the most common answer; likelihood, the one the members find likeliest on average.
         batch_tokens: Most tokens whose keys and values are held at once. Bounds memory. Default: 4,096, or
             32,768 on a GPU.
+        choices: The only answers allowed; each is scored, and none is written. Default: those given in
+            training, if any. An empty list lets members write.
     """
 
     max_new_tokens: int | None = None
@@ -134,6 +147,7 @@ class AnswerSettings(Settings):
     estimator: Estimator = "ensemble"
     choose: Choice = "vote"
     batch_tokens: int | None = None
+    choices: list[str] | None = None
 
     def __post_init__(self) -> None:
         self._number("batch_tokens", 1, whole=True)
@@ -142,7 +156,37 @@ class AnswerSettings(Settings):
         self._one_of("choose", get_args(Choice))
         self._number("max_new_tokens", 1, whole=True)
         self._number("temperature", 0)
+        if self.choices is not None:
+            object.__setattr__(self, "choices", _choices(self.choices))
 
     @property
     def sampling_temperature(self) -> float:
         return float(self.estimator == "single_sampled") if self.temperature is None else self.temperature
+
+
+@dataclass(frozen=True)
+class Spelling(Settings):
+    """How a file writes its values, where it does not show.
+
+    Args:
+        decimal: The decimal mark: point or comma.
+        day_first: Whether 01/02/2024 is the first of February.
+    """
+
+    decimal: Literal["point", "comma"] | None = None
+    day_first: bool | None = None
+
+
+def _choices(given: Any) -> list[str]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise LoraEnsError(f"choices is {given!r}; it must be a list, such as ['yes', 'no'].")
+    choices = [str(choice) for choice in given]
+    if (
+        len({choice.strip() for choice in choices} - {""}) < len(choices)
+        or len(choices) == 1
+        or len(choices) > MAX_CHOICES
+    ):
+        raise LoraEnsError(
+            f"choices must be from 2 to {MAX_CHOICES:,} different answers, none of them empty."
+        )
+    return choices

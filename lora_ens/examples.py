@@ -1,7 +1,7 @@
 """Examples, from whatever form a user holds them in."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, time
 from numbers import Number
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from lora_ens.config import Settings
+from lora_ens.config import Settings, require_number
 from lora_ens.errors import LoraEnsError
 from lora_ens.seeds import stream
 from lora_ens.tables.reading import open_table
@@ -149,20 +149,28 @@ def sample(examples: Sequence[Example], limit: int | None, *seed: object) -> lis
     return [example for index in stream(*seed).permutation(len(groups)) for example in groups[index]][:limit]
 
 
-def split_validation(examples: Sequence[Example], validation: Any) -> tuple[list[int], list[Example]]:
+def split_validation(
+    examples: Sequence[Example], validation: Any, eligible: Collection[int] | None = None
+) -> tuple[list[int], list[Example]]:
     """The indices of the examples to train on, and the examples to calibrate on.
 
     "auto" sets aside whole contexts or, where there is none, all copies of a prompt. Where that would
-    give too few to calibrate on, it sets none aside.
+    give too few to calibrate on, it sets none aside. A number sets that share aside. Only `eligible`
+    examples are taken.
     """
     indices = range(len(examples))
-    if not (isinstance(validation, str) and validation == "auto"):
+    if isinstance(validation, float):
+        require_number("validation", validation, 0, 0.9)
+        count = int(len(examples) * validation)
+    elif isinstance(validation, str) and validation == "auto":
+        count = min(MAX_VALIDATION, int(len(examples) * VALIDATION_SHARE))
+    else:
         return list(indices), [] if validation is None else read_examples(validation, labelled=True)
-    count = min(MAX_VALIDATION, int(len(examples) * VALIDATION_SHARE))
     groups = grouped(indices, lambda index: " ".join(examples[index].group.casefold().split()))
     held_out: set[int] = set()
     for number in stream("validation").permutation(len(groups)):
-        if len(held_out) + len(groups[number]) <= count:
+        allowed = eligible is None or all(index in eligible for index in groups[number])
+        if allowed and len(held_out) + len(groups[number]) <= count:
             held_out.update(groups[number])
     if len(held_out) < MIN_VALIDATION:
         held_out.clear()

@@ -1,13 +1,17 @@
-"""Writing a file so that a reader finds the old one or the new one, never a part."""
+"""Safe writing: one writer at a time, and a reader finds the old file or the new one, never a part."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from lora_ens.errors import LoraEnsError, first_line
+
+LOCK = ".lock"
 
 
 def flush(path: Path) -> None:
@@ -19,20 +23,45 @@ def flush(path: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write to. It takes the place of `path` only if the block ends well."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        flush(partial)
-        partial.replace(path)
-    except (OSError, SafetensorError) as error:
-        raise LoraEnsError(f"Cannot write {path}: {first_line(error)}") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+    # A folder, as some writers put files of their own beside the one asked for. One that a killed run
+    # left is removed by the next.
+    workshop = path.with_name(f".{path.name}.partial")
+    with locked(path.parent, f".{path.name}{LOCK}"):
+        try:
+            workshop.mkdir(exist_ok=True)
+            yield workshop / path.name
+            flush(workshop / path.name)
+            (workshop / path.name).replace(path)
+        except (OSError, SafetensorError) as error:
+            raise LoraEnsError(f"Cannot write {path}: {first_line(error)}") from error
+        finally:
+            shutil.rmtree(workshop, ignore_errors=True)
 
 
 def require_writable(folder: Path) -> None:
     nearest = next(path for path in (folder, *folder.resolve().parents) if path.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise LoraEnsError(f"Cannot save to {folder}: {nearest} is not a folder that may be written to.")
+
+
+@contextmanager
+def locked(folder: Path, name: str = LOCK) -> Iterator[None]:
+    """Keep other processes from writing here. The lock ends with its process, however that ends."""
+    require_writable(folder)
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    lock = FileLock(folder.resolve() / name, is_singleton=True)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise LoraEnsError(f"Another run is writing to {folder}. Wait for it, or write elsewhere.") from error
+    except OSError as error:
+        raise LoraEnsError(f"Cannot save to {folder}: {first_line(error)}") from error
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # removed while held, so that a run that failed leaves nothing behind
+            if lock.lock_counter == 1:
+                Path(lock.lock_file).unlink()
+                for path in made:
+                    path.rmdir()
+        lock.release()

@@ -1,6 +1,9 @@
 """The record returned for each prompt."""
 
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from lora_ens.uncertainty import Array, Evidence, measure_all
 
@@ -19,6 +22,9 @@ class Prediction:
         measures: Every measure of `lora_ens.uncertainty`, for the whole answer.
         token_measures: Those that have one value a token.
         drafts: What each member wrote, judged by that member alone. Empty after `score`.
+        abstain: Whether to pass the prompt to a person. None unless a threshold applies.
+        choices: With fixed choices, the probability of each.
+        excerpt: Where the context was too long, the start and end of the characters that were read.
     """
 
     answer: str
@@ -30,12 +36,50 @@ class Prediction:
     measures: dict[str, float] = field(repr=False)
     token_measures: dict[str, Array] = field(repr=False)
     drafts: list["Prediction"] = field(repr=False, default_factory=list)
+    abstain: bool | None = None
+    choices: dict[str, float] | None = field(repr=False, default=None)
+    excerpt: tuple[int, int] | None = None
 
     @classmethod
     def from_evidence(
         cls, answer: str, tokens: list[str], token_ids: list[int], cut_off: bool, evidence: Evidence
     ) -> "Prediction":
         return cls(answer, None, cut_off, tokens, token_ids, evidence.logprobs, *measure_all(evidence))
+
+    def as_dict(self) -> dict[str, Any]:
+        """As JSON's types."""
+        return vars(self) | {
+            "token_logprobs": self.token_logprobs.tolist(),
+            "token_measures": {name: values.tolist() for name, values in self.token_measures.items()},
+            "drafts": [draft.as_dict() for draft in self.drafts],
+        }
+
+    @classmethod
+    def from_dict(cls, record: dict[str, Any]) -> "Prediction":
+        nested = {
+            "token_logprobs": np.array(record["token_logprobs"]),
+            "token_measures": {name: np.array(values) for name, values in record["token_measures"].items()},
+            "drafts": [cls.from_dict(draft) for draft in record["drafts"]],
+            "excerpt": record["excerpt"] and tuple(record["excerpt"]),
+        }
+        return cls(**record | nested)
+
+    def summary(self) -> dict[str, Any]:
+        """What the command and the server give for an answer."""
+        votes = self.measures["votes"]
+        return {
+            **{
+                name: getattr(self, name)
+                for name in ("answer", "confidence", "abstain", "likelihood", "disagreement")
+            },
+            "votes": None if np.isnan(votes) else votes,
+            **{name: getattr(self, name) for name in ("cut_off", "excerpt", "choices")},
+        }
+
+    @property
+    def token_probabilities(self) -> list[tuple[str, float]]:
+        """Each token with its mean probability under the members."""
+        return list(zip(self.tokens, np.exp(self.token_measures["token_log_likelihood"]).tolist()))
 
     @property
     def likelihood(self) -> float:

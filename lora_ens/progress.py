@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 
 from rich.console import Console
@@ -14,10 +15,16 @@ logger = logging.getLogger(__name__)
 SECONDS_BEFORE_BAR = 1
 SECONDS_BETWEEN_LINES = 30
 
+_showing = ContextVar("showing", default=False)
+
 
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yield `advance(count, note="")`. Work that ends quickly shows nothing."""
+    """Yield `advance(count, note="")`. Work that ends quickly, or is part of other work, shows nothing."""
+    if _showing.get():
+        yield lambda *_: None
+        return
+    token = _showing.set(True)
     console = Console(stderr=True)
     bar = Progress(console=console, transient=True, auto_refresh=False, speed_estimate_period=600)
     task = bar.add_task(label, total=total, completed=done)
@@ -33,7 +40,7 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., No
         if console.is_terminal and now - began > SECONDS_BEFORE_BAR:
             bar.start()
             bar.refresh()
-        elif now - last_line > SECONDS_BETWEEN_LINES:
+        elif advanced and now - last_line > SECONDS_BETWEEN_LINES:
             last_line = now
             left = (now - began) / advanced * (total - done - advanced)
             logger.info("%s, %s left", status, timedelta(seconds=round(left)))
@@ -41,5 +48,6 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., No
     try:
         yield advance
     finally:
+        _showing.reset(token)
         if bar.live.is_started:
             bar.stop()

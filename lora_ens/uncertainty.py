@@ -18,14 +18,21 @@ class Evidence:
     """What the members' distributions p_m say along one answer. In nats."""
 
     logprobs: Array  # [members, tokens] log p_m(token)
-    data_entropy: Array  # [tokens] mean H(p_m)
+    entropies: Array  # [members, tokens] H(p_m)
     total_entropy: Array  # [tokens] H(mean p)
     cross_entropy: Array  # [tokens] mean H(p_m, p_n) over all ordered pairs
     votes: float = np.nan  # share of the samples that are this answer
 
     @classmethod
     def of_one_member(cls, logprobs: Array, entropy: Array) -> "Evidence":
-        return cls(logprobs[None], entropy, entropy, entropy, votes=1.0)
+        return cls(logprobs[None], entropy[None], entropy, entropy, votes=1.0)
+
+    def of_member(self, member: int) -> "Evidence":
+        return self.of_one_member(self.logprobs[member], self.entropies[member])
+
+    @property
+    def data_entropy(self) -> Array:
+        return self.entropies.mean(axis=0)
 
     @property
     def answer_logprobs(self) -> Array:

@@ -1,18 +1,15 @@
 from pathlib import Path
 
-from accelerate import PartialState
-
 from lora_ens.benchmark.evaluate import EvalRun, evaluate
 from lora_ens.benchmark.publish import publish
 from lora_ens.commandline import run
 from lora_ens.errors import DataUnavailable
+from lora_ens.language import processes
 
 
 def main(plan: EvalRun) -> None:
     """Evaluate every ensemble in adapters/ on the task that its manifest names, and write a report."""
-    if not PartialState().is_main_process:
-        return
-    plan.claim_cores()
+    processes.use_threads(plan.threads)
     for folder in plan.folders():
         try:
             evaluation = evaluate(folder, plan)
@@ -21,9 +18,10 @@ def main(plan: EvalRun) -> None:
                 raise
             print(f"Skipping {folder}. {error}")
             continue
-        out = Path(plan.out, folder.resolve().name)
-        evaluation.write(out)
-        print(f"Report: {publish(evaluation, out)}")
+        if processes.is_main():
+            out = Path(plan.out, folder.resolve().name)
+            evaluation.write(out)
+            print(f"Report: {publish(evaluation, out)}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from lora_ens.benchmark.guarantee import check
 from lora_ens.benchmark.publish import publish
 from lora_ens.benchmark.rows import Evaluation
 from lora_ens.benchmark.summary import comparison
@@ -15,10 +16,12 @@ class ReportRun:
     Args:
         rows: The folder that eval.py wrote, such as reports/squad.
         against: Another such folder. Prints the paired differences instead of writing a report.
+        splits: Instead, test the abstention guarantee on this many random splits of the rows.
     """
 
     rows: str
     against: str | None = None
+    splits: int = 0
 
 
 def main(plan: ReportRun) -> None:
@@ -26,6 +29,8 @@ def main(plan: ReportRun) -> None:
     evaluation = Evaluation.read(Path(plan.rows))
     if plan.against:
         print_tables([comparison(evaluation, Evaluation.read(Path(plan.against)))])
+    elif plan.splits > 0:
+        print_tables([check(evaluation.select(None), plan.splits)])
     else:
         print(f"Report: {publish(evaluation, Path(plan.rows))}")
 

@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
-from tiny import build_backbone
+from tiny import build_backbone, labelled
 
+from lora_ens import LoraEnsemble
 from lora_ens.language.backbone import Backbone
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -34,4 +35,12 @@ def shared_data():
     folder = Path(__file__).parents[2] / "shared" / "data"
     if not folder.is_dir():
         pytest.skip("the real data sets (../shared/data) are absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(llama, tmp_path_factory):
+    """The folder of a calibrated ensemble that knows which of `labelled`'s prompts are toss-ups."""
+    folder = tmp_path_factory.mktemp("trained")
+    LoraEnsemble(llama, 2).fit(labelled(0, 400), epochs=3, learning_rate=0.01).save_pretrained(folder)
     return folder

@@ -31,10 +31,10 @@ def each_path(request, backbone, monkeypatch):
 
 
 @torch.no_grad()
-def check_against_peft(backbone, ensemble, folder):
+def check_against_peft(backbone, ensemble, folder, rows=None):
     ensemble.save_pretrained(folder)
-    scored = ensemble.score(QUESTIONS, ANSWERS)
-    written = ensemble.predict(QUESTIONS, max_new_tokens=5)
+    scored = ensemble.score(QUESTIONS[:rows], ANSWERS[:rows])
+    written = ensemble.predict(QUESTIONS[:rows], max_new_tokens=5)
     tokens = [plain_tokens(backbone, row) for row in QUESTIONS]
     assert min(np.ptp(p.token_logprobs, axis=0).max() for p in scored) > 0.02
     for member, name in enumerate(ensemble.members):
@@ -79,9 +79,7 @@ def test_gradients_equal_peft(backbone, activated, pass_tokens, each_path, tmp_p
     encoder = ensemble._encoder(ensemble._roster)
     prompts = encoder.prompts(read_examples(QUESTIONS, labelled=True))
     settings = TrainSettings(pass_tokens=pass_tokens)
-    trainer = Trainer(
-        backbone, ensemble._roster.members, prompts, encoder.answers(ANSWERS, prompts), settings
-    )
+    trainer = Trainer(backbone, ensemble._roster.members, prompts, encoder.answers(ANSWERS), settings)
     batches = [[0, 2, 3], [1, 4, 5, 0], [6, 3, 3]]
     losses = trainer.backward(Step([prompt.frozen for prompt in prompts], batches), 0)
 

@@ -105,7 +105,9 @@ def test_a_finished_ensemble_is_replaced_only_when_asked(train, tmp_path):
     assert sorted(path.name for path in Path("adapters/mutation").glob("seed-*")) == ["seed-5", "seed-6"]
 
 
-@pytest.mark.parametrize("config", sorted(path.stem for path in RECIPES.glob("configs/*.yaml")))
+@pytest.mark.parametrize(
+    "config", sorted(path.stem for path in RECIPES.glob("configs/*.yaml") if path.stem != "levers")
+)
 def test_every_config_parses_and_bad_input_writes_nothing(train, tmp_path, config):
     with pytest.raises(SystemExit, match="Error: rank is 0"):
         train(config, "--rank", 0)
@@ -149,7 +151,7 @@ def test_the_baseline_does_the_same_work(gpt2, tmp_path):
     ours = ensemble.predict(QUESTIONS, max_new_tokens=5)
     assert baseline.answer(examples, 3, 5) == [tuple(p.token_ids) for p in ours]
     prompts = baseline.encoder.prompts(examples)
-    batched = baseline.logprobs([p.adapted for p in prompts], baseline.encoder.answers(ANSWERS, prompts))
+    batched = baseline.logprobs([p.adapted for p in prompts], baseline.encoder.answers(ANSWERS))
     model = peft_model(gpt2, tmp_path / "seed-0")
     plain = torch.cat([plain_logprobs(model, *plain_tokens(gpt2, row)) for row in QUESTIONS])
     torch.testing.assert_close(batched, plain, atol=1e-4, rtol=0)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from peft import PeftModel
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from lora_ens import LoraEnsemble
 
@@ -40,10 +40,9 @@ def build_backbone(folder, kind="gpt2", seed=0, **changes):
         "bos_token_id": end,
         "eos_token_id": end,
     }
-    if kind == "gpt2":
-        config = GPT2Config(**shape | changes)
-    else:
-        config = LlamaConfig(**shape | changes, intermediate_size=48, num_key_value_heads=2)
+    if kind != "gpt2":
+        shape |= {"intermediate_size": 48} | ({} if kind == "gpt_neox" else {"num_key_value_heads": 2})
+    config = AutoConfig.for_model(kind, **shape | changes)
     torch.manual_seed(seed)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return str(folder)
@@ -68,7 +67,7 @@ def random_ensemble(backbone, members=3, *, activated=False, size=0.1, **setting
 
 def peft_model(backbone, folder, **options):
     return PeftModel.from_pretrained(
-        AutoModelForCausalLM.from_pretrained(backbone.name), folder, **options
+        AutoModelForCausalLM.from_pretrained(backbone.name, dtype=torch.float32), folder, **options
     ).eval()
 
 
@@ -126,3 +125,12 @@ def write_squad(folder):
         ]
         (folder / f"{split}-v1.1.json").write_text(json.dumps({"data": data}))
     return str(folder)
+
+
+def labelled(start, end):
+    """Prompts that begin with "a" are answered "y"; for those with "b" it is a toss-up."""
+    toss = np.random.default_rng(start).random(end - start) < 0.5
+    return [
+        {"prompt": f"{'ab'[n % 2]} {n}", "answer": "n" if n % 2 and tails else "y"}
+        for n, tails in zip(range(start, end), toss)
+    ]

@@ -1,16 +1,10 @@
 """Run a saved ensemble over its task's held-out questions and ladder."""
 
 import logging
-import math
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
-
-import numpy as np
-import psutil
-import torch
 
 from lora_ens.answer_metrics import AnswerMetrics
 from lora_ens.benchmark.rows import GREEDY, SAMPLED, TEN_SAMPLES, Evaluation, Graded, Row
@@ -52,7 +46,7 @@ class EvalRun(Settings):
         trivia: For arithmetic's last step, an NQ-open JSON Lines file.
         seed: Seeds the samples.
         batch_tokens: Most tokens whose keys and values are held at once.
-        threads: CPU threads. Default: one a core, although `accelerate launch` allows a script only one.
+        threads: CPU threads. Default: one a core.
     """
 
     ensemble: str | None = None
@@ -73,10 +67,6 @@ class EvalRun(Settings):
         self._number("limit", 1, whole=True)
         for name, least in (("step_limit", 0), ("members", 1), ("threads", 1)):
             self._number(name, least, whole=True)
-
-    def claim_cores(self) -> None:
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
-        torch.set_num_threads(self.threads or int(min(psutil.cpu_count(logical=False) or 1, allowed)))
 
     def folders(self) -> list[Path]:
         found = [Path(self.ensemble)] if self.ensemble else sorted(Path("adapters").glob("*/"))
@@ -109,9 +99,9 @@ def evaluate(folder: Path, run: EvalRun) -> Evaluation:
             why = str(error)
 
     on_ladder = [(step, example) for step, examples in ladder.items() for example in examples]
-    rows = _answer(ensemble, [(None, example) for example in questions] + on_ladder, GREEDY, settings)
+    rows = answer_rows(ensemble, [(None, example) for example in questions] + on_ladder, GREEDY, settings)
     for decoding in (SAMPLED, TEN_SAMPLES) if ladder else ():
-        rows += _answer(ensemble, on_ladder, decoding, settings)
+        rows += answer_rows(ensemble, on_ladder, decoding, settings)
     about = {
         "task": source.task,
         "backbone": ensemble.backbone.name,
@@ -124,6 +114,24 @@ def evaluate(folder: Path, run: EvalRun) -> Evaluation:
         "settings": asdict(run),
     }
     return Evaluation(about, rows)
+
+
+def evaluate_examples(
+    ensemble: LoraEnsemble, examples: Sequence[Example], name: str, settings: dict
+) -> Evaluation:
+    """Of a user's own examples, with no ladder."""
+    about = {
+        "task": name,
+        "backbone": ensemble.backbone.name,
+        "members": ensemble.members,
+        "match": ensemble.match,
+        "note": "",
+        "why_no_confidence": ensemble.why_no_confidence(**settings),
+        "settings": settings | {"part": "labelled"},
+    }
+    return Evaluation(
+        about, answer_rows(ensemble, [(None, example) for example in examples], GREEDY, settings)
+    )
 
 
 def _ladder(task: Task, run: EvalRun) -> dict[str, list[Example]]:
@@ -140,10 +148,10 @@ def _ladder(task: Task, run: EvalRun) -> dict[str, list[Example]]:
     }
 
 
-def _answer(
+def answer_rows(
     ensemble: LoraEnsemble, asked: Sequence[tuple[str | None, Example]], decoding: str, settings: dict
 ) -> list[Row]:
-    logger.info("Answering %d questions: %s.", len(asked), decoding)
+    logger.info("Answering %d questions%s.", len(asked), "" if decoding == GREEDY else f": {decoding}")
     predictions = ensemble.predict([example for _, example in asked], **settings | DECODINGS[decoding])
     # Each row's chosen answer, then its members'.
     answers = [
@@ -156,7 +164,16 @@ def _answer(
         average=False,
     )
     graded = (
-        Graded(p.answer, right, f1, p.cut_off, p.confidence, p.measures)
+        Graded(
+            p.answer,
+            right,
+            f1,
+            p.cut_off,
+            p.confidence,
+            p.measures,
+            p.abstain,
+            (p.choices or {}).get(p.answer),
+        )
         for (p, _), right, f1 in zip(answers, scores["exact_match"], scores["f1"])
     )
     return [
@@ -167,7 +184,7 @@ def _answer(
             kind=example.kind,
             prompt=example.prompt,
             golds=list(example.answers),
-            tokens=list(zip(p.tokens, np.exp(p.token_measures["token_log_likelihood"]).tolist())),
+            tokens=p.token_probabilities,
             chosen=next(graded),
             members=[next(graded) for _ in p.drafts],
         )

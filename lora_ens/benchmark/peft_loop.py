@@ -39,7 +39,7 @@ class PeftMember:
 
     def fit(self, examples: Sequence[Example], settings: TrainSettings) -> None:
         prompts = self.encoder.prompts(examples)
-        answers = self.encoder.answers([example.answers[0] for example in examples], prompts)
+        answers = self.encoder.answers([example.answers[0] for example in examples])
         parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(parameters, lr=settings.learning_rate, fused=True)
         batches = _by_length([p.length + len(a) for p, a in zip(prompts, answers)], settings.batch_size)

@@ -10,10 +10,10 @@ from lora_ens.report.table import print_tables
 ANSWERS_SHOWN = 10
 
 
-def publish(evaluation: Evaluation, folder: Path) -> Path:
+def publish(evaluation: Evaluation, folder: Path, *, quiet: bool = False) -> Path:
     """Print the tables, and write the figures and page in `folder`. Return the page's path."""
     about, tables = evaluation.about, list(summary.tables(evaluation))
-    print_tables(tables)
+    print_tables([] if quiet else tables)
     drawn = {"ladder": figures.ladder(evaluation)} if evaluation.steps else {}
     drawn["trust"] = figures.trust(evaluation)
     score = "likelihood" if about["why_no_confidence"] else "confidence"
@@ -21,7 +21,7 @@ def publish(evaluation: Evaluation, folder: Path) -> Path:
     return write_page(
         folder,
         title=f"{about['task']}: {len(about['members'])} members of {about['backbone']}",
-        intro=f"Trained on {about['training_examples']:,} examples. {about['note']}",
+        intro=f"Trained on {about['training_examples']:,} examples. {about['note']}" if about["note"] else "",
         figures=drawn,
         tables=tables,
         answers={

@@ -8,7 +8,8 @@ from typing import Any
 from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.files import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+READABLE_VERSIONS = (1, 2)  # version 2 only adds keys, which have defaults
 ROWS = "rows.jsonl"
 
 # How a row's answers were written: the product's default, or one of the paper's two sampling protocols.
@@ -23,6 +24,8 @@ class Graded:
     cut_off: bool
     confidence: float | None
     measures: dict[str, float]
+    abstain: bool | None = None
+    choice_probability: float | None = None
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class Evaluation:
         path = folder / ROWS
         try:
             about, *records = map(json.loads, path.read_bytes().splitlines())
-            if (version := about.pop("format_version")) == FORMAT_VERSION:
+            if (version := about.pop("format_version")) in READABLE_VERSIONS:
                 return cls(about, [_row(**record) for record in records])
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise LoraEnsError(f"{path} is missing or damaged: {first_line(error)}") from error

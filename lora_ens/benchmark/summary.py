@@ -1,5 +1,6 @@
 """The tables of an evaluation."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,7 +9,7 @@ from lora_ens.benchmark.rows import Evaluation
 from lora_ens.benchmark.statistics import Sides, Statistic, average, calibrated, paper_estimators, ranking
 from lora_ens.errors import LoraEnsError
 from lora_ens.examples import grouped
-from lora_ens.metrics import Estimate, aurc, auroc, brier, ece, prr
+from lora_ens.metrics import Estimate, aurc, auroc, brier, ece, mean, prr
 from lora_ens.report.table import Cell, Table
 
 SIDES = ["ensemble", "single", "difference"]
@@ -18,13 +19,36 @@ MAX_KINDS = 5
 
 def tables(evaluation: Evaluation) -> Iterator[Table]:
     held_out = Sides(evaluation.select(None))
-    yield _headline(evaluation, held_out)
+    yield from overview(evaluation)
     yield from _by_kind(held_out)
     yield from _by_measure(held_out)
     if evaluation.steps:
         yield _estimators(evaluation)
         yield _confidence_by_step(evaluation)
         yield from _shift(evaluation, _scores(held_out))
+
+
+def overview(evaluation: Evaluation) -> Iterator[Table]:
+    sides = Sides(evaluation.select(None))
+    yield _headline(evaluation, sides)
+    answers = sides.ensemble
+    rows: list[list[Cell]] = []
+    if sides.rows[0].chosen.choice_probability is not None:
+        commonest = Counter(row.golds[0] for row in sides.rows).most_common(1)[0][0]
+        always = np.array([commonest in row.golds for row in sides.rows])
+        rows.append(["exact match of the majority class", Estimate.of(mean(always, sides.counts))])
+        rows.append(
+            [
+                "ECE of the choice's probability",
+                Estimate.of(answers.rate(ece, answers.values("choice_probability"))),
+            ]
+        )
+    if sides.rows[0].chosen.abstain is not None:
+        accepted = 1 - answers.values("abstain")
+        rows.append(["answered", Estimate.of(mean(accepted, sides.counts))])
+        rows.append(["wrong among those", Estimate.of(mean(1 - answers.right, sides.counts * accepted))])
+    if rows:
+        yield Table("Choices and abstention", "", ["", "ensemble"], rows)
 
 
 def _grades(evaluation: Evaluation) -> dict[str, str]:
@@ -58,7 +82,7 @@ def _headline(evaluation: Evaluation, sides: Sides) -> Table:
     rows: list[list[Cell]] = [
         [label, *sides.both(own)] for label, own in _headline_statistics(evaluation).items()
     ]
-    title = f"{about['task']}: greedy answers to {len(sides.rows):,} {about['settings']['part']} questions"
+    title = f"{about['task']}: answers to {len(sides.rows):,} {about['settings']['part']} questions"
     return Table(title, note, ["", *SIDES], rows)
 
 

@@ -59,6 +59,11 @@ class Committee:
             fusions.append((rows, fusion))
         return Forecast(self._in_units(Normal(*fused)), self._in_units(parts), weights, fusions)
 
+    def held_out_rmse(self) -> tuple[float, float]:
+        """With every modality, and with none, in the target's units."""
+        every, none = (self._fusion(np.full(len(self.stages), present))[1].rmse for present in (True, False))
+        return self.scale * every, self.scale * none
+
     def _fusion(self, present: np.ndarray) -> tuple[Codes, Fusion]:
         """Fitted on the training rows that had these modalities. If too few did, the rarest is left out."""
         known = np.isfinite(self._held_out.mean)

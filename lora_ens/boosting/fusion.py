@@ -105,6 +105,7 @@ class Fusion:
     spread: Array
     scores: Array  # |error| / sigma of the held-out rows
     groups: float
+    rmse: float  # of those rows
 
     @classmethod
     def fit(cls, rule: Rule, parts: Normal, y: Array, groups: Codes) -> "Fusion":
@@ -118,7 +119,14 @@ class Fusion:
             errors[left] = y[left] - mean
         spread = fit_variance(signs, errors, groups)
         scores = np.abs(errors) / np.sqrt(variance(spread, signs))
-        return cls(rule, *_fit_blend(rule, parts, y, groups), spread, scores, effective_groups(groups))
+        return cls(
+            rule,
+            *_fit_blend(rule, parts, y, groups),
+            spread,
+            scores,
+            effective_groups(groups),
+            float(np.sqrt(np.mean(errors**2))),
+        )
 
     def __call__(self, parts: Normal) -> tuple[Normal, Array]:
         """The fused prediction, and the weight that each modality got."""

@@ -12,10 +12,11 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
+from lora_ens import selection, sharing
 from lora_ens.boosting import storage
 from lora_ens.boosting.catalogue import make_learner
 from lora_ens.boosting.committee import Committee, Forecast
-from lora_ens.boosting.features import is_gap
+from lora_ens.boosting.features import encode, fit_encoding, is_gap, kind_of
 from lora_ens.boosting.fusion import Rule
 from lora_ens.boosting.learner import Codes, Targets
 from lora_ens.boosting.stage import Boosting, Stage
@@ -91,7 +92,11 @@ class UncertaintyBoostingRegressor(RegressorMixin, BaseEstimator):
         committee = Committee(stages, self.fusion, targets.y, codes, centre, scale)
         if groups is not None and (count := codes.max() + 1) < FEW_GROUPS:
             logger.warning("With only %d groups, the intervals' coverage is approximate.", count)
-        return self._fitted(committee, list(frame.columns))
+        kinds = [
+            "number" if dtype.kind in "biuf" else kind_of(frame.iloc[:, n])
+            for n, dtype in enumerate(frame.dtypes)
+        ]
+        return self._fitted(committee, list(frame.columns), kinds)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The mean, or the mean and its calibrated sigma."""
@@ -100,8 +105,11 @@ class UncertaintyBoostingRegressor(RegressorMixin, BaseEstimator):
 
     def predict_interval(self, X: Any, level: float = 0.9) -> tuple[Array, Array]:
         """The low and high ends of conformal intervals that hold the target with probability `level`."""
+        return self.interval_of(self.forecast(X), level)
+
+    @staticmethod
+    def interval_of(forecast: Forecast, level: float) -> tuple[Array, Array]:
         require_number("level", level, 0.001, 0.9999)
-        forecast = self.forecast(X)
         if (groups := min(fusion.groups for _, fusion in forecast.fusions)) < level / (1 - level) - 1e-6:
             logger.warning(
                 "%.0f rows or groups are too few for level %s: coverage may be lower.", groups, level
@@ -118,10 +126,30 @@ class UncertaintyBoostingRegressor(RegressorMixin, BaseEstimator):
 
     def forecast(self, X: Any) -> Forecast:
         """All that the three `predict` methods give, from one pass through the learners."""
+        frame = self._aligned(X)
+        return self.committee_.forecast(frame)
+
+    def select(self, X: Any, k: int) -> list[int]:
+        """The positions of up to k rows most worth labelling: the most uncertain, without near-duplicates."""
+        frame = self._aligned(X)
+        numbers = [index for index in self._used if self.kinds_[index] != "category"]
+        views = [selection.near_texts(frame.iloc[:, n].map(str)) for n in self._used if n not in numbers]
+        if numbers:
+            views.append(
+                selection.near_numbers(encode(fit_encoding(frame.iloc[:, numbers]), frame.iloc[:, numbers]))
+            )
+        return selection.pick(self.committee_.forecast(frame).fused.sigma, k, views)
+
+    @property
+    def _used(self) -> list[int]:
+        return sorted({index for stage in self.committee_.stages for index in stage.columns})
+
+    def _aligned(self, X: Any) -> pd.DataFrame:
+        """Columns as training had them. Named ones may come in any order; unused ones need not come."""
         check_is_fitted(self)
         frame = _frame(X)
         if hasattr(self, "feature_names_in_") and _is_named(frame.columns):
-            used = {index for stage in self.committee_.stages for index in stage.columns}
+            used = set(self._used)
             places = [
                 _place(frame, name) if n in used else 0 for n, name in enumerate(self.feature_names_in_)
             ]
@@ -131,21 +159,21 @@ class UncertaintyBoostingRegressor(RegressorMixin, BaseEstimator):
                 f"X has {frame.shape[1]} features, but {type(self).__name__} is expecting "
                 f"{self.n_features_in_} features as input."
             )
-        return self.committee_.forecast(frame)
+        return frame
 
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
         """Write `boosting.safetensors` in this folder. Nothing in it is a pickle."""
         check_is_fitted(self)
         columns = list(getattr(self, "feature_names_in_", range(self.n_features_in_)))
-        storage.save(Path(path), self.get_params(deep=False), self.committee_, columns)
+        storage.save(Path(path), self.get_params(deep=False), self.committee_, columns, self.kinds_)
 
     @classmethod
     def from_pretrained(cls, path: str | os.PathLike[str]) -> Self:
-        settings, committee, columns = storage.load(Path(path))
-        return cls(**settings)._fitted(committee, columns)
+        settings, *fitted = storage.load(sharing.local_folder(path))
+        return cls(**settings)._fitted(*fitted)
 
-    def _fitted(self, committee: Committee, columns: Sequence[Any]) -> Self:
-        self.committee_, self.n_features_in_ = committee, len(columns)
+    def _fitted(self, committee: Committee, columns: Sequence[Any], kinds: list[str]) -> Self:
+        self.committee_, self.n_features_in_, self.kinds_ = committee, len(columns), kinds
         vars(self).pop("feature_names_in_", None)
         if _is_named(columns):
             self.feature_names_in_ = np.array(columns, object)

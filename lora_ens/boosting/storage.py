@@ -14,8 +14,8 @@ from lora_ens.boosting.learner import Normal, State
 from lora_ens.boosting.stage import Stage
 from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.files import replacing
+from lora_ens.sharing import BOOSTING_MODEL
 
-MODEL = "boosting.safetensors"
 FORMAT_VERSION = 1
 _INDEX, _ARRAY = "index.json", "$array"
 
@@ -36,7 +36,7 @@ def _stage(
     return Stage(name, columns, restored, arrays["spread"], Normal(*arrays["held_out"]))
 
 
-def save(folder: Path, settings: State, committee: Committee, columns: list[Any]) -> None:
+def save(folder: Path, settings: State, committee: Committee, columns: list[Any], kinds: list[str]) -> None:
     arrays: dict[str, np.ndarray] = {}
 
     def set_aside(value: Any) -> Any:
@@ -55,17 +55,18 @@ def save(folder: Path, settings: State, committee: Committee, columns: list[Any]
         "settings": {name: settings[name] for name in ("boosting", "groups")}
         | {"fusion": committee.rule, "random_state": seed if isinstance(seed, int | np.integer) else None},
         "columns": columns,
+        "kinds": kinds,
         "stages": [_saved_stage(stage) for stage in committee.stages],
         "target": {name: getattr(committee, name) for name in ("y", "groups", "centre", "scale")},
     }
     index = np.frombuffer(json.dumps(record, default=set_aside).encode(), np.uint8)
-    with replacing(folder / MODEL) as partial:
+    with replacing(folder / BOOSTING_MODEL) as partial:
         save_file(arrays | {_INDEX: index}, partial)
 
 
-def load(folder: Path) -> tuple[State, Committee, list[Any]]:
-    """The regressor's settings, its committee, and the training table's column names."""
-    path = folder / MODEL
+def load(folder: Path) -> tuple[State, Committee, list[Any], list[str]]:
+    """The regressor's settings, its committee, and the training table's column names and kinds."""
+    path = folder / BOOSTING_MODEL
     if not path.is_file():
         raise LoraEnsError(f"There is no {path}. Pass the folder that a boosting model was saved in.")
     try:
@@ -82,7 +83,7 @@ def load(folder: Path) -> tuple[State, Committee, list[Any]]:
             "modalities": {stage.name: [columns[index] for index in stage.columns] for stage in stages},
             "learners": {stage.name: stage.learner for stage in stages},
         }
-        return settings, Committee(stages, settings["fusion"], **record["target"]), columns
+        return settings, Committee(stages, settings["fusion"], **record["target"]), columns, record["kinds"]
     except LoraEnsError:
         raise
     except (OSError, SafetensorError, ValueError, LookupError, TypeError) as error:

@@ -8,10 +8,12 @@ import numpy as np
 import torch
 
 from lora_ens.config import AnswerSettings
+from lora_ens.examples import Example
 from lora_ens.language import head
 from lora_ens.language.arena import Arena
 from lora_ens.language.backbone import Backbone
 from lora_ens.language.batching import Bundle, bundles, pack
+from lora_ens.language.choosing import Scored, among
 from lora_ens.language.decoding import Draft, write
 from lora_ens.language.forward import Contexts, read_in_passes
 from lora_ens.language.stack import Stack
@@ -45,6 +47,14 @@ class Answering:
         self.limit = settings.batch_tokens or (ACCELERATOR_BATCH_TOKENS if backbone.paged else BATCH_TOKENS)
         self.arena = Arena(backbone, self.limit)
 
+    def encode(self, examples: Sequence[Example], first: int = 1) -> list[Prompt]:
+        prompts = self.encoder.prompts(examples, first)
+        if choices := self.settings.choices:
+            self.encoder.require_room(
+                prompts, [max(self.encoder.answers(choices), key=len)] * len(prompts), first
+            )
+        return prompts
+
     def predict(self, prompts: Sequence[Prompt], same: Same) -> Iterator[dict[int, Prediction]]:
         """Yield each batch's predictions under their prompts' indices."""
         left, expected = set(range(len(prompts))), EXPECTED_ANSWER_TOKENS
@@ -63,6 +73,19 @@ class Answering:
     def score(self, prompts: Sequence[Prompt], answers: Sequence[Tokens]) -> Iterator[dict[int, Prediction]]:
         for evidence in self._judge_afresh(prompts, answers):
             yield {index: self._record(answers[index], found) for index, found in evidence.items()}
+
+    def choose(self, prompts: Sequence[Prompt], choices: Sequence[str]) -> Iterator[dict[int, Prediction]]:
+        """Score every choice after each prompt. They share the prompt's nodes, so it is read once."""
+        answers, count = self.encoder.answers(choices), len(choices)
+        waiting: dict[int, dict[int, Scored]] = {}
+        for evidence in self._judge_afresh([p for p in prompts for _ in choices], answers * len(prompts)):
+            for index, found in evidence.items():
+                waiting.setdefault(index // count, {})[index % count] = (
+                    self._record(answers[index % count], found),
+                    found,
+                )
+            whole = {index: waiting.pop(index) for index in list(waiting) if len(waiting[index]) == count}
+            yield {index: among(choices, [own[n] for n in range(count)]) for index, own in whole.items()}
 
     def _room(self, prompt: Prompt) -> int:
         # An answer's last token is never read, so it needs no position.
@@ -152,7 +175,8 @@ class Answering:
         own = [trees[index] for index in indices]
         nodes = _add_answers(own, prompts, answers)
         if len(own[0].lanes) == len(self.members) and self._fits(set(own)):
-            return self._judge(self._states(own, nodes), answers)
+            places, firsts = _places(prompts, answers)
+            return self._judge(self._states(own, nodes, firsts), places, answers)
         evidence = {
             index: found for part in self._judge_afresh(prompts, answers) for index, found in part.items()
         }
@@ -164,31 +188,31 @@ class Answering:
         for batch in self._batches(prompts, [len(answer) for answer in answers]):
             indices = [index for bundle in batch for index in bundle.indices]
             own_prompts, own_answers = [prompts[n] for n in indices], [answers[n] for n in indices]
-            states = []
+            states, (places, firsts) = [], _places(own_prompts, own_answers)
             for trees in self._plant(batch):
                 own = [trees[index] for index in indices]
-                states.append(self._states(own, _add_answers(own, own_prompts, own_answers)))
-            yield dict(zip(indices, self._judge(torch.cat(states, dim=1), own_answers)))
+                states.append(self._states(own, _add_answers(own, own_prompts, own_answers), firsts))
+            yield dict(zip(indices, self._judge(torch.cat(states, dim=1), places, own_answers)))
 
-    def _states(self, trees: Sequence[Tree], nodes: Sequence[list[list[int]]]) -> torch.Tensor:
-        """[tokens of all answers, members, hidden]."""
+    def _states(
+        self, trees: Sequence[Tree], nodes: Sequence[list[list[int]]], firsts: list[int]
+    ) -> torch.Tensor:
+        """[places, members, hidden], from those of all the answers' tokens that `firsts` numbers."""
         self._read(dict.fromkeys(trees))
+        tokens = [(tree, by_token) for tree, by_member in zip(trees, nodes) for by_token in zip(*by_member)]
         rows = [
-            lane.states[node]
-            for tree, by_member in zip(trees, nodes)
-            for by_token in zip(*by_member)
-            for lane, node in zip(tree.lanes.values(), by_token)
+            lane.states[node] for n in firsts for lane, node in zip(tokens[n][0].lanes.values(), tokens[n][1])
         ]
         return torch.stack(rows).unflatten(0, (-1, len(trees[0].lanes)))
 
-    def _judge(self, states: torch.Tensor, answers: Sequence[Tokens]) -> list[Evidence]:
-        targets = torch.tensor([token for answer in answers for token in answer], device=states.device)
-        ends = list(accumulate(map(len, answers)))[:-1]
-        logprobs, entropies = (
-            np.split(values.cpu().double().numpy(), ends, axis=1)
-            for values in head.judge(self.backbone.head, states, targets)
+    def _judge(self, states: torch.Tensor, places: list[int], answers: Sequence[Tokens]) -> list[Evidence]:
+        targets = [token for answer in answers for token in answer]
+        values = head.judge(
+            self.backbone.head, states, *torch.tensor([places, targets], device=states.device)
         )
-        return [Evidence(own, *entropy) for own, entropy in zip(logprobs, entropies)]
+        members, ends = len(self.members), list(accumulate(map(len, answers)))[:-1]
+        parts = np.split(values.cpu().double().numpy(), ends, axis=1)
+        return [Evidence(own[:members], own[members:-2], own[-2], own[-1]) for own in parts]
 
     def _record(self, answer: Tokens, evidence: Evidence) -> Prediction:
         encoder = self.encoder
@@ -216,3 +240,15 @@ def _add_answers(
         [lane.add_answer(prompt.adapted, answer) for lane in tree.lanes.values()]
         for tree, prompt, answer in zip(trees, prompts, answers)
     ]
+
+
+def _places(prompts: Sequence[Prompt], answers: Sequence[Tokens]) -> tuple[list[int], list[int]]:
+    """For each token of the answers, the number of what precedes it; and each such place's first token."""
+    numbers: dict[object, int] = {}
+    places = []
+    for prompt, answer in zip(prompts, answers):
+        before: object = prompt
+        for token in answer:
+            places.append(numbers.setdefault(before, len(numbers)))
+            before = places[-1], token
+    return places, np.unique(places, return_index=True)[1].tolist()

@@ -49,7 +49,7 @@ def bundles(prompts: Sequence[Prompt], answer_tokens: Sequence[int], lane_limit:
             too_wide = read + new > LANE_TOKENS and shared * 8 < read
             # Running members in groups is cheaper than reading a long common start again.
             too_large = held + new + answer_tokens[index] > max(lane_limit, 2 * shared)
-            if indices and (too_wide or too_large):
+            if indices and (too_large or (too_wide and new)):
                 result.append(Bundle(frozen, indices, held))
                 indices, read, held, new = [], 0, 0, len(tokens)
             indices.append(index)

@@ -52,7 +52,7 @@ class Block:
     def _remember(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Add the new keys and values to the tree's cache; return all that it holds."""
         cache, key = self.tree.cache, key.to(value.dtype)
-        if layer not in cache:  # a context, or a tree in training: read once and never extended
+        if not self.tree.slots:  # a context, or a tree in training: read once and never extended
             cache[layer] = key, value
             return key, value
         keys, values = cache[layer]

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load, save_file
 from torch import Tensor
 
 from lora_ens.errors import LoraEnsError, first_line
+from lora_ens.files import replacing
+from lora_ens.language import processes
 
 SECONDS_BETWEEN_SAVES = 60
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
@@ -25,37 +27,40 @@ class Checkpoint:
     @torch.no_grad()
     def restore(self) -> int:
         """Load the saved state, if there is one. Return the number of steps that it had taken."""
-        if not self.path.exists():
+        run = processes.on_main(lambda: run_of(self.path) if self.path.exists() else None)
+        if run is None:
             return 0
-        try:
-            with safe_open(self.path, "pt") as saved:
-                if (saved.metadata() or {}).get("run") != self.run:
-                    raise LoraEnsError(
-                        f"{self.path} is from a run with other examples or settings. "
-                        "Repeat that run to finish it, or delete the file to start afresh."
-                    )
-                for index, parameter in enumerate(self.parameters):
-                    parameter.copy_(saved.get_tensor(f"{index}.weight"))
-                    self.optimizer.state[parameter] = {
-                        name: saved.get_tensor(f"{index}.{name}").to(parameter.device, copy=True)
-                        for name in _MOMENTS
-                    }
-                return int(saved.metadata()["steps"])
-        except (OSError, SafetensorError) as error:
+        if run != self.run:
             raise LoraEnsError(
-                f"{self.path} is damaged ({first_line(error)}). Delete it to start afresh."
-            ) from error
+                f"{self.path} is from a run with other examples or settings. "
+                "Repeat that run to finish it, or delete the file to start afresh."
+            )
+        # Other machines need not see the file.
+        saved = load(processes.exchange(self.path.read_bytes() if processes.is_main() else b"")[0])
+        for index, parameter in enumerate(self.parameters):
+            parameter.copy_(saved[f"{index}.weight"])
+            moments = {name: saved[f"{index}.{name}"].to(parameter.device, copy=True) for name in _MOMENTS}
+            self.optimizer.state[parameter] = moments
+        return int(saved["steps"])
 
     def save(self, steps: int, *, last: bool) -> None:
         """Save if it is time to."""
-        if not last and time.monotonic() - self._saved_at < SECONDS_BETWEEN_SAVES:
+        if not processes.is_main() or not (
+            last or time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
+        ):
             return
-        tensors: dict[str, Tensor] = {}
+        tensors = {"steps": torch.tensor(steps)}
         for index, parameter in enumerate(self.parameters):
             state = {"weight": parameter.detach(), **self.optimizer.state[parameter]}
             tensors |= {f"{index}.{name}": tensor for name, tensor in state.items()}
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        partial = self.path.with_name(self.path.name + ".partial")
-        save_file(tensors, partial, metadata={"run": self.run, "steps": str(steps)})
-        partial.replace(self.path)
+        with replacing(self.path) as partial:
+            save_file(tensors, partial, metadata={"run": self.run})
         self._saved_at = time.monotonic()
+
+
+def run_of(path: Path) -> str:
+    try:
+        with safe_open(path, "pt") as saved:
+            return (saved.metadata() or {}).get("run", "")
+    except (OSError, SafetensorError) as error:
+        raise LoraEnsError(f"{path} is damaged ({first_line(error)}). Delete it to start afresh.") from error

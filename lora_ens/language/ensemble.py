@@ -3,34 +3,42 @@
 import copy
 import logging
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
-from lora_ens.calibration import Calibration, CannotCalibrate
+import numpy as np
+
+from lora_ens import selection, sharing
+from lora_ens.abstention import Threshold
+from lora_ens.calibration import CannotCalibrate
 from lora_ens.config import (
     DEFAULT_BACKBONE,
     MAX_MEMBERS,
     AdapterSettings,
     AnswerSettings,
+    Precision,
     TrainSettings,
     require_number,
 )
 from lora_ens.errors import LoraEnsError
-from lora_ens.examples import as_text, read_examples, split_validation
-from lora_ens.language import storage
+from lora_ens.examples import Example, as_text, read_examples
+from lora_ens.language import fitting, processes, storage, trust
 from lora_ens.language.answering import Answering
-from lora_ens.language.backbone import Backbone
+from lora_ens.language.backbone import Backbone, load_backbone, shared_backbone
+from lora_ens.language.card import CARD, card
+from lora_ens.language.gathering import gather
 from lora_ens.language.manifest import Manifest
 from lora_ens.language.member import Member
 from lora_ens.language.roster import Roster
-from lora_ens.language.schedule import Schedule
-from lora_ens.language.template import Encoder
-from lora_ens.language.training import Trainer
+from lora_ens.language.template import Encoder, Template
 from lora_ens.matching import Match, describe, matcher
 from lora_ens.prediction import Prediction
-from lora_ens.progress import progress
+from lora_ens.seeds import digest
+from lora_ens.seen import unseen
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +53,7 @@ class LoraEnsemble:
         members: How many to create, named `seed-<seed>` onward.
         seed: The first member's seed.
         match: What counts as the same answer: "exact", "squad", "numeric", an F1 threshold, or a function.
+        precision: Of the backbone's weights: "fp32" (the default), "bf16", "int8" or "nf4".
         **settings: Fields of `AdapterSettings`.
     """
 
@@ -55,6 +64,7 @@ class LoraEnsemble:
         seed: int = 0,
         *,
         match: Match = "exact",
+        precision: Precision | None = None,
         **settings: Any,
     ) -> None:
         require_number("members", members, 1, MAX_MEMBERS, whole=True)
@@ -62,21 +72,29 @@ class LoraEnsemble:
         adapter = AdapterSettings().updated(**settings)
         matcher(match)
         self.match = match
-        backbone = _loaded(backbone)
+        backbone = _loaded(backbone, precision)
         self._roster = Roster(
             backbone, [Member.fresh(f"seed-{seed + n}", backbone, adapter) for n in range(members)]
         )
-        self._manifest = Manifest(backbone.name, adapter=adapter)
+        template = Template.for_chat(backbone.tokenizer) if adapter.chat else Template()
+        self._manifest = Manifest(backbone.name, template=template, adapter=adapter)
 
     @classmethod
     def from_pretrained(
-        cls, path: PathLike, *, backbone: PathLike | Backbone | None = None, match: Match | None = None
+        cls,
+        path: PathLike,
+        *,
+        backbone: PathLike | Backbone | None = None,
+        match: Match | None = None,
+        precision: Precision | None = None,
+        revision: str | None = None,
     ) -> Self:
-        """Load a saved ensemble, or a folder of PEFT LoRA adapter folders.
+        """Load a saved ensemble, or a folder of PEFT LoRA adapter folders, from disk or from the Hub.
 
-        `backbone` says where the backbone is now, or shares a loaded one. `match` replaces the saved rule.
+        `backbone` says where the backbone is now, or shares a loaded one. `match` and `precision` replace
+        the saved ones. `revision` is that of a Hub repository.
         """
-        manifest, members = storage.load(Path(path))
+        manifest, members = storage.load(sharing.local_folder(path, revision))
         if match is None:
             if isinstance(manifest.match, dict):
                 name = manifest.match.get("function")
@@ -87,7 +105,7 @@ class LoraEnsemble:
         matcher(match)
         if backbone is None and not manifest.backbone:
             raise LoraEnsError(f"The adapters in {path} name no backbone. Pass it as backbone=.")
-        loaded = _loaded(backbone or manifest.backbone)
+        loaded = _loaded(backbone or manifest.backbone, precision, manifest.precision)
         if manifest.fingerprint:
             loaded.require_same(manifest.fingerprint, manifest.backbone, path)
         elif backbone is None:
@@ -99,14 +117,22 @@ class LoraEnsemble:
 
     def save_pretrained(self, path: PathLike) -> None:
         """Write `ensemble.json` and one PEFT adapter folder a member, replacing an ensemble saved there."""
-        manifest = replace(
-            self._manifest,
-            backbone=self.backbone.name,
-            fingerprint=self.backbone.fingerprint,
-            members={member.name: member.checksum for member in self._roster.members},
-            match=describe(self.match),
-        )
-        storage.save(Path(path), manifest, self._roster.members)
+        processes.on_main(lambda: storage.save(Path(path), self._saved(), self._roster.members))
+
+    def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
+        """Upload the ensemble with a model card, and without the path of its data. Return its address."""
+
+        def push() -> str:
+            manifest = self._saved()
+            source = {
+                name: value for name, value in (manifest.source or {}).items() if not _is_path(name, value)
+            }
+            with TemporaryDirectory() as folder:
+                storage.save(Path(folder), replace(manifest, source=source or None), self._roster.members)
+                Path(folder, CARD).write_text(card(manifest, repo_id), encoding="utf-8")
+                return sharing.upload(Path(folder), repo_id, private, token)
+
+        return processes.on_main(push)
 
     def __repr__(self) -> str:
         return f"LoraEnsemble({self.backbone.name!r}, members={self.members})"
@@ -120,9 +146,14 @@ class LoraEnsemble:
         """The members' names, in the order of `samples` and `token_logprobs`."""
         return list(self._roster.names)
 
+    @property
+    def threshold(self) -> Threshold | None:
+        """What `calibrate` found for its `max_error`."""
+        return self._manifest.threshold
+
     def require_room(self, path: PathLike) -> None:
         """Raise now what `save_pretrained(path)` would raise after a long `fit`."""
-        storage.require_room(Path(path), self._roster.members)
+        processes.on_main(lambda: storage.require_room(Path(path), self._roster.members))
 
     def add_member(self, path: PathLike, name: str | None = None) -> None:
         """Add the PEFT adapter in `path`, under its folder's name unless another is given."""
@@ -147,83 +178,97 @@ class LoraEnsemble:
         *,
         validation: Any = "auto",
         members: Sequence[str] | None = None,
+        choices: Sequence[str] | None = None,
         checkpoint: PathLike | None = None,
         source: dict[str, Any] | None = None,
+        log_with: Any = None,
         **settings: Any,
     ) -> Self:
         """Train the members from their present weights, then calibrate.
 
         Args:
             examples: A path, DataFrame, Dataset or list of dicts with prompt, answer and optional context.
-            validation: What to calibrate on: "auto" sets some examples aside; or examples; or None.
+            validation: What to calibrate on: "auto" or a share sets examples aside; or examples; or None.
             members: Names of the members to train. Default: all.
+            choices: The only answers allowed from now on, for classification.
             checkpoint: A file in which to keep the run's state. The same call resumes from it.
             source: A note of where the examples came from, kept in the manifest.
+            log_with: Accelerate's trackers, by name or as objects. Their files go to ./runs.
             **settings: Fields of `TrainSettings`.
         """
         train = TrainSettings().updated(**settings)
-        given = read_examples(examples, labelled=True)
-        roster, manifest = self._roster, self._manifest
-        if manifest.adapter.read_context_once and any(example.context for example in given):
-            roster = roster.activated(self._encoder(roster).marker)
-        encoder = self._encoder(roster)
-        # Everything is encoded before the split, so that an error numbers examples as the user does.
-        prompts = encoder.prompts(given)
-        answers = encoder.answers([example.answers[0] for example in given], prompts)
-        kept, held_out = split_validation(given, validation)
-        encoder.prompts(held_out)
-        prompts, answers = [prompts[n] for n in kept], [answers[n] for n in kept]
-
-        learners = (roster if members is None else roster.only(members)).members
-        schedule = Schedule(prompts, [given[n].context for n in kept], train)
-        trainer = Trainer(self.backbone, learners, prompts, answers, train)
-        trained = trainer.run(schedule, Path(checkpoint) if checkpoint else None)
-        self._roster = roster.updated([m.halved() if manifest.adapter.half else m for m in trained])
-        del trainer  # frees the window of contexts before calibration needs memory
-        self._manifest = replace(
-            manifest,
-            training=train,
-            source=source or ({"data": str(examples)} if isinstance(examples, str | os.PathLike) else None),
-            max_new_tokens=max(manifest.max_new_tokens, max(map(len, answers)) * 5 // 4),
-            calibration=None,
-            why_uncalibrated="fit had no validation examples, or too few to set some aside.",
-        )
+        given, same = read_examples(examples, labelled=True), matcher(self.match)
+        labels = self._answer_settings({"choices": choices}).choices
+        for number, example in enumerate(given if labels else (), 1):
+            if not any(same(label, example.answers[0]) for label in labels or ()):
+                raise LoraEnsError(
+                    f"Example {number}'s answer {example.answers[0]!r} is not among the choices."
+                )
+        source = source or ({"data": str(examples)} if isinstance(examples, str | os.PathLike) else None)
+        manifest = replace(self._manifest, choices=labels, source=source)
+        with processes.tracked(log_with, asdict(train)) as accelerator:
+            self._roster, self._manifest, held_out = fitting.train(
+                self._roster, manifest, given, train, validation, members, checkpoint, accelerator
+            )
         if held_out:
             try:
                 self.calibrate(held_out)
             except CannotCalibrate as error:
                 self._manifest = replace(self._manifest, why_uncalibrated=str(error))
         if validation is not None and (why := self.why_no_confidence()):
-            logger.warning("confidence will be None. %s Pass more labelled examples to calibrate().", why)
+            logger.warning("confidence will be None. %s Calibrate on more labelled examples.", why)
         return self
 
-    def calibrate(self, examples: Any, **settings: Any) -> Self:
-        """Learn `confidence` from labelled examples that the members were not trained on.
+    def calibrate(
+        self, examples: Any, *, max_error: float | None = None, probability: float = 0.9, **settings: Any
+    ) -> Self:
+        """Learn `confidence` from labelled examples. Those that the members were trained on are left out.
 
-        It then applies to `predict` with the same members, precision, `match` and decoding `settings`.
+        With `max_error`, find instead the threshold above which, with this `probability`, answers are wrong
+        at most that often; predictions then carry `abstain`. Both apply to `predict` with the same members,
+        precision, `match` and decoding `settings`.
         """
-        given = read_examples(examples, labelled=True)
-        conditions = self._conditions(self._answer_settings(settings))
-        calibration = Calibration.fit(self.predict(given, **settings), given, matcher(self.match), conditions)
-        self._manifest = replace(self._manifest, calibration=calibration, why_uncalibrated=None)
+        require_number("probability", probability, 0.5, 0.9999)
+        if max_error is not None:
+            require_number("max_error", max_error, 1e-4, 0.99)
+        given = self.untrained(examples)
+        learning = (
+            self._manifest,
+            given,
+            partial(self.predict, **settings),
+            matcher(self.match),
+            self._conditions(settings),
+        )
+        if max_error is None:
+            self._manifest = trust.calibrated(*learning)
+        else:
+            self._manifest = trust.with_threshold(*learning, float(max_error), float(probability))
         return self
+
+    def untrained(self, examples: Any) -> list[Example]:
+        """Those of these labelled examples that the members were not trained on."""
+        return trust.untrained(read_examples(examples, labelled=True), self._manifest)
 
     def why_no_confidence(self, **settings: Any) -> str | None:
         """Why `predict` with these settings gives no confidence; None if it gives one."""
         calibration = self._manifest.calibration
         if calibration is None:
             return self._manifest.why_uncalibrated
-        now = self._conditions(self._answer_settings(settings))
-        changed = [name for name, value in now.items() if calibration.conditions.get(name) != value]
+        changed = trust.changed(calibration.conditions, self._conditions(settings))
         return f"It was calibrated before a change of {' and '.join(changed)}." if changed else None
 
     def predict(self, prompts: Any, **settings: Any) -> list[Prediction]:
         """Answer a list of strings, or of dicts with prompt and context. `settings`: see `AnswerSettings`."""
         answering = self._answering(settings)
-        calibration = None if self.why_no_confidence(**settings) else self._manifest.calibration
-        encoded = answering.encoder.prompts(read_examples(prompts, labelled=False))
-        predictions = _gather("Answering", len(encoded), answering.predict(encoded, matcher(self.match)))
-        return list(map(calibration.apply, predictions)) if calibration else predictions
+        encoded = answering.encode(read_examples(prompts, labelled=False))
+        choices, same = answering.settings.choices, matcher(self.match)
+
+        def work(own: list[int]) -> Any:
+            part = [encoded[index] for index in own]
+            return answering.choose(part, choices) if choices else answering.predict(part, same)
+
+        predictions = gather("Answering", encoded, answering.encoder.excerpts, work)
+        return trust.with_trust(predictions, self._manifest, self._conditions(settings))
 
     def score(self, prompts: Any, answers: Sequence[str], **settings: Any) -> list[Prediction]:
         """Judge answers of your own. No member writes one, so there are no samples and no confidence."""
@@ -236,24 +281,68 @@ class LoraEnsemble:
         if missing := [n for n, answer in enumerate(answers, 1) if answer is None or answer != answer]:
             raise LoraEnsError(f"Answer {missing[0]} is missing. Fill it in or leave its prompt out.")
         answering = self._answering(settings)
-        encoded = answering.encoder.prompts(given)
-        tokens = answering.encoder.answers(texts, encoded)
-        return _gather("Scoring", len(encoded), answering.score(encoded, tokens))
+        encoded, tokens = answering.encoder.prompts(given), answering.encoder.answers(texts)
+        answering.encoder.require_room(encoded, tokens)
 
-    def _encoder(self, roster: Roster) -> Encoder:
-        return Encoder(
-            self.backbone.tokenizer, self.backbone.positions, self._manifest.template, roster.invocation
+        def work(own: list[int]) -> Any:
+            return answering.score([encoded[index] for index in own], [tokens[index] for index in own])
+
+        return gather("Scoring", encoded, answering.encoder.excerpts, work)
+
+    def select(self, prompts: Any, k: int, **settings: Any) -> list[int]:
+        """The indices of up to k prompts most worth labelling: the least trusted, without near-duplicates."""
+        require_number("k", k, 1, whole=True)
+        given = read_examples(prompts, labelled=False)
+        if not (new := unseen(given, self._manifest.seen)):
+            return []
+        pool = [given[index] for index in new]
+        trusted = [
+            p.likelihood if p.confidence is None else p.confidence for p in self.predict(pool, **settings)
+        ]
+        views = [
+            selection.near_texts([getattr(example, part) for example in pool])
+            for part in ("prompt", "context")
+        ]
+        return [new[index] for index in selection.pick(-np.array(trusted), k, views)]
+
+    def check(self, examples: Sequence[Example], first: int = 1, **settings: Any) -> None:
+        """Raise what `predict` or, given answers, `score` would. Examples are numbered from `first`."""
+        answering = self._answering(settings)
+        prompts = answering.encode(examples, first)
+        if all(example.answers for example in examples):
+            answers = answering.encoder.answers([example.answers[0] for example in examples])
+            answering.encoder.require_room(prompts, answers, first)
+
+    def identity(self, **settings: Any) -> str:
+        """Two calls of `predict` with the same identity give the same results."""
+        return digest(asdict(self._saved()), self.backbone.precision, asdict(self._answer_settings(settings)))
+
+    def _saved(self) -> Manifest:
+        return replace(
+            self._manifest,
+            backbone=self.backbone.name,
+            fingerprint=self.backbone.fingerprint,
+            precision=self.backbone.weights,
+            members={member.name: member.checksum for member in self._roster.members},
+            match=describe(self.match),
         )
 
+    def _encoder(self, roster: Roster) -> Encoder:
+        return fitting.encoder_for(roster, self._manifest)
+
     def _answer_settings(self, settings: dict[str, Any]) -> AnswerSettings:
-        chosen = AnswerSettings().updated(**settings)
-        return replace(chosen, max_new_tokens=chosen.max_new_tokens or self._manifest.max_new_tokens)
+        chosen, manifest = AnswerSettings().updated(**settings), self._manifest
+        choices = manifest.choices if chosen.choices is None else chosen.choices or None
+        return replace(
+            chosen, max_new_tokens=chosen.max_new_tokens or manifest.max_new_tokens, choices=choices
+        )
 
     def _answering(self, settings: dict[str, Any]) -> Answering:
         roster = self._roster
         return Answering(self.backbone, roster.stack, self._encoder(roster), self._answer_settings(settings))
 
-    def _conditions(self, settings: AnswerSettings) -> dict[str, Any]:
+    def _conditions(self, given: dict[str, Any]) -> trust.Conditions:
+        settings = self._answer_settings(given)
         return {
             "members": self._roster.checksum,
             "precision": self.backbone.precision,
@@ -261,17 +350,21 @@ class LoraEnsemble:
             "estimator": settings.estimator,
             "temperature": settings.sampling_temperature,
             "choose": settings.choose,
+            "choices": settings.choices and sorted(settings.choices),
         }
 
 
-def _loaded(backbone: PathLike | Backbone) -> Backbone:
-    return backbone if isinstance(backbone, Backbone) else Backbone(backbone)
+def _loaded(
+    backbone: PathLike | Backbone, precision: Precision | None, saved: Precision = "fp32"
+) -> Backbone:
+    if not isinstance(backbone, Backbone):
+        return load_backbone(backbone, precision or saved)
+    return (
+        backbone
+        if precision in (None, backbone.weights)
+        else shared_backbone(backbone.name, precision or saved)
+    )
 
 
-def _gather(label: str, total: int, batches: Iterator[dict[int, Prediction]]) -> list[Prediction]:
-    done: dict[int, Prediction] = {}
-    with progress(label, total) as advance:
-        for batch in batches:
-            done |= batch
-            advance(len(batch))
-    return [done[index] for index in range(total)]
+def _is_path(name: str, value: Any) -> bool:
+    return name in ("data", "trivia") and not str(value).startswith("hub:")

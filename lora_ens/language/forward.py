@@ -7,8 +7,8 @@ import torch
 from lora_ens.language.backbone import Backbone
 from lora_ens.language.batching import pack
 from lora_ens.language.blocks import Blocks
-from lora_ens.language.layer import Owners
 from lora_ens.language.pages import Pages
+from lora_ens.language.route import Dropout, Owners, Route
 from lora_ens.language.stack import Stack
 from lora_ens.language.tree import Lane, Tokens, Tree
 
@@ -21,7 +21,8 @@ def read(
     backbone: Backbone,
     stack: Stack | None,
     trees: Sequence[Tree],
-    dropout: dict[int, tuple[float, torch.Generator]] | None = None,
+    dropout: Dropout | None = None,
+    recompute: bool = False,
 ) -> None:
     """Pass all unread nodes through the backbone together. With no stack, no adapter acts."""
     trees = [tree for tree in trees if tree.unread]
@@ -51,16 +52,15 @@ def read(
     def tensor(values: Iterable[int]) -> torch.Tensor:
         return torch.tensor(list(values), dtype=torch.long, device=backbone.device)
 
-    states = backbone.states(
-        tensor(tokens),
-        tensor(positions),
-        layout,
+    route = Route(
         factors=stack.factors if stack else {},
-        dropout=dropout or {},
         owners=Owners(counts, backbone.device),
         wanted=tensor(index for index, _, _ in wanted),
         wanted_owners=Owners(wanted_counts, backbone.device),
+        dropout=dropout or {},
+        recompute=recompute,
     )
+    states = backbone.states(tensor(tokens), tensor(positions), layout, route)
     for (_, lane, node), state in zip(wanted, states.unbind()):
         lane.states[node] = state
 

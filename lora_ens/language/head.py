@@ -60,23 +60,25 @@ def _sample(logprobs: Tensor, temperature: float, streams: Sequence[np.random.Ge
     return row * side + (square[torch.arange(count), row] + noise[:, 1]).argmax(dim=1)
 
 
-def judge(head: Tensor, states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """[tokens, members, hidden] -> the targets' log-probabilities [members, tokens], entropies [3, tokens].
+def judge(head: Tensor, states: Tensor, places: Tensor, targets: Tensor) -> Tensor:
+    """States [places, members, hidden], and each target's place -> [2 * members + 2, targets].
 
-    The entropies are those of `Evidence`, in its order.
+    The rows are the fields of `Evidence`, in its order. Answers that begin alike share places.
     """
     members = states.shape[1]
-    targets = targets.repeat_interleave(members)
-    scores, entropies = [], []
+    places, order = places.sort()
+    starts = torch.searchsorted(places, torch.arange(len(states) + 1, device=places.device)).tolist()
+    parts = []
     for rows, flat in _logprobs(head, states.flatten(0, 1), members):
-        scores.append(flat.gather(1, targets[rows, None]).view(-1, members))
-        logprobs = flat.unflatten(0, (-1, members))
+        first = rows.start // members
+        own = slice(starts[first], starts[rows.stop // members])
+        logprobs, here = flat.unflatten(0, (-1, members)), places[own] - first
         probs = logprobs.exp()
         mean = probs.mean(dim=1)
-        data = -vecdot(probs, logprobs).mean(dim=1)
         total = -vecdot(mean, mean.clamp(min=torch.finfo(mean.dtype).tiny).log())
-        entropies.append(torch.stack([data, total, -vecdot(mean, logprobs.mean(dim=1))]))
-    return torch.cat(scores).T, torch.cat(entropies, dim=1)
+        entropies = torch.column_stack([-vecdot(probs, logprobs), total, -vecdot(mean, logprobs.mean(dim=1))])
+        parts.append(torch.cat([logprobs[here, :, targets[order[own]]], entropies[here]], dim=1))
+    return torch.cat(parts)[order.argsort()].T
 
 
 class TokenLosses(torch.autograd.Function):

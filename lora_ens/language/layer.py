@@ -1,67 +1,30 @@
 """A frozen linear layer that adds, to each token, the LoRA update of that token's member."""
 
-from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lora_ens.language.packing import Packed
 from lora_ens.language.product import product
+from lora_ens.language.route import ROUTE, Route
+from lora_ens.seeds import seed_for
 
 # Up to this many tokens times members, a CPU loses more to calls than to masked arithmetic.
 MASKED_UP_TO = 960
 
 
-class Factors(NamedTuple):
-    """One layer's adapters, for all members: the update is scale * (x @ a.T) @ b."""
-
-    a: Tensor  # [members, rank, in]
-    b: Tensor  # [members, rank, out]
-    scale: Tensor  # [members, 1, 1]
-
-
-@dataclass
-class Owners:
-    """Whose each token is. Tokens are ordered by member, so a count for each member says it."""
-
-    counts: list[int]
-    device: torch.device
-
-    @cached_property
-    def spans(self) -> list[tuple[int, slice]]:
-        ends = enumerate(zip(self.counts, accumulate(self.counts)))
-        return [(member, slice(end - count, end)) for member, (count, end) in ends if count]
-
-    @cached_property
-    def mask(self) -> Tensor:
-        """[tokens, members, 1]: one where the token is the member's."""
-        rows = torch.eye(len(self.counts)).repeat_interleave(torch.tensor(self.counts), dim=0)
-        return rows[..., None].to(self.device)
-
-
-@dataclass
-class Route:
-    """What the layers need to know of the pass in progress. The backbone itself holds no adapter."""
-
-    factors: dict[str, Factors] = field(default_factory=dict)
-    owners: Owners = field(default_factory=lambda: Owners([], torch.device("cpu")))
-    dropout: dict[int, tuple[float, torch.Generator]] = field(default_factory=dict)  # by member
-
-
 class StackedLinear(nn.Module):
-    def __init__(self, name: str, weight: Tensor, bias: Tensor | None, route: Route) -> None:
+    def __init__(self, name: str, weight: Tensor | Packed, bias: Tensor | None) -> None:
         super().__init__()
-        self.name, self.route = name, route
-        self.weight, self.bias = weight, bias  # weight: [out, in]
+        self.name, self.weight, self.bias = name, weight, bias  # weight: [out, in]
 
     def forward(self, hidden: Tensor) -> Tensor:
-        x = hidden.flatten(0, -2)
-        y = product(x, self.weight, self.bias)
-        if factors := self.route.factors.get(self.name):
-            x, owners = self._dropped(x).to(y.dtype), self.route.owners
+        x, route, weight = hidden.flatten(0, -2), ROUTE.get(), self.weight
+        y = weight.product(x, self.bias) if isinstance(weight, Packed) else product(x, weight, self.bias)
+        if factors := route.factors.get(self.name):
+            x, owners = self._dropped(x, route).to(y.dtype), route.owners
             a, b, scale = (tensor.to(y.dtype) for tensor in factors)
             if len(x) * len(a) <= MASKED_UP_TO or x.device.type != "cpu":
                 # Calls cost more than arithmetic here: apply every adapter to every token, then mask.
@@ -71,13 +34,15 @@ class StackedLinear(nn.Module):
                 y = _AddBySpan.apply(y, x, a, b, scale.flatten().tolist(), owners.spans)
         return y.unflatten(0, hidden.shape[:-1])
 
-    def _dropped(self, x: Tensor) -> Tensor:
-        if not self.route.dropout:
+    def _dropped(self, x: Tensor, route: Route) -> Tensor:
+        """Masks depend only on their seeds, so a recomputed block meets the same ones."""
+        if not route.dropout:
             return x
-        keep = torch.ones_like(x)
-        for member, span in self.route.owners.spans:
-            if member in self.route.dropout:
-                rate, generator = self.route.dropout[member]
+        keep, generator = torch.ones_like(x), torch.Generator(x.device)
+        for member, span in route.owners.spans:
+            if member in route.dropout:
+                rate, seed = route.dropout[member]
+                generator.manual_seed(seed_for(seed, self.name))
                 keep[span].bernoulli_(1 - rate, generator=generator).div_(1 - rate)
         return x * keep
 

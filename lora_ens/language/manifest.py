@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lora_ens.abstention import Threshold
 from lora_ens.calibration import Calibration
-from lora_ens.config import AdapterSettings, TrainSettings
+from lora_ens.config import AdapterSettings, Precision, TrainSettings
 from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.language.template import Template
 
@@ -29,6 +30,11 @@ class Manifest:
     source: dict[str, Any] | None = None
     calibration: Calibration | None = None
     why_uncalibrated: str | None = "It has not been calibrated."
+    threshold: Threshold | None = None
+    precision: Precision = "fp32"
+    choices: list[str] | None = None
+    run: str | None = None  # identifies the last fit, as its checkpoint does
+    seen: str = ""  # hashes of the training examples
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n")
@@ -44,6 +50,7 @@ class Manifest:
                     "adapter": AdapterSettings(**saved["adapter"]),
                     "training": saved["training"] and TrainSettings(**saved["training"]),
                     "calibration": saved["calibration"] and Calibration.from_saved(saved["calibration"]),
+                    "threshold": saved.get("threshold") and Threshold(**saved["threshold"]),
                 }
                 return cls(**saved | nested)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

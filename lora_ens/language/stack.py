@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from lora_ens.language.backbone import Backbone
-from lora_ens.language.layer import Factors
 from lora_ens.language.member import Member
+from lora_ens.language.route import Factors
 
 
 class Stack:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lora_ens.errors import LoraEnsError, first_line
-from lora_ens.files import require_writable
+from lora_ens.files import flush, locked, require_writable
 from lora_ens.language.manifest import MANIFEST, Manifest
 from lora_ens.language.member import CONFIG, WEIGHTS, Member, require_folder_name
 from lora_ens.language.template import VERBATIM
@@ -71,18 +71,25 @@ def _natural_order(path: Path) -> list[int | str]:
 
 
 def save(folder: Path, manifest: Manifest, members: Sequence[Member]) -> None:
-    try:
-        _finish_save(folder)
-        require_room(folder, members)
-        shutil.rmtree(folder / _STAGED, ignore_errors=True)
-        for member in members:
-            member.write(folder / _STAGED / member.name)
-        manifest.write(folder / _STAGED / MANIFEST)
-        (folder / _STAGED).rename(folder / _COMMITTED)
-        _finish_save(folder)
-    except OSError as error:
-        shutil.rmtree(folder / _STAGED, ignore_errors=True)
-        raise LoraEnsError(f"Cannot save to {folder}: {first_line(error)}") from error
+    with locked(folder):
+        try:
+            finish_save(folder)
+            require_room(folder, members)
+            for member in members:
+                member.write(folder / _STAGED / member.name)
+            manifest.write(folder / _STAGED / MANIFEST)
+            _flush_all(folder / _STAGED)
+            (folder / _STAGED).rename(folder / _COMMITTED)
+            finish_save(folder)
+        except OSError as error:
+            shutil.rmtree(folder / _STAGED, ignore_errors=True)
+            raise LoraEnsError(f"Cannot save to {folder}: {first_line(error)}") from error
+
+
+def _flush_all(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        if path.is_file():
+            flush(path)
 
 
 def require_room(folder: Path, members: Sequence[Member]) -> None:
@@ -96,7 +103,9 @@ def require_room(folder: Path, members: Sequence[Member]) -> None:
             raise LoraEnsError(f"{path} exists and belongs to no saved ensemble. Save to another folder.")
 
 
-def _finish_save(folder: Path) -> None:
+def finish_save(folder: Path) -> None:
+    """Complete a save that was committed, and clear away one that was not."""
+    shutil.rmtree(folder / _STAGED, ignore_errors=True)
     committed = folder / _COMMITTED
     if not committed.is_dir():
         return
@@ -109,8 +118,12 @@ def _finish_save(folder: Path) -> None:
                 (folder / name).rmdir()
     for path in committed.iterdir():
         if path.is_dir():
-            shutil.copytree(path, folder / path.name, dirs_exist_ok=True)
-    shutil.copyfile(committed / MANIFEST, committed / "copy")
+            shutil.copytree(path, folder / path.name, dirs_exist_ok=True, copy_function=_copy)
+    _copy(committed / MANIFEST, committed / "copy")
     (committed / "copy").replace(folder / MANIFEST)
     committed.rename(folder / _STAGED)
     shutil.rmtree(folder / _STAGED)
+
+
+def _copy(source: str | Path, target: str | Path) -> None:
+    flush(Path(shutil.copyfile(source, target)))

@@ -2,28 +2,52 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from lora_ens.errors import LoraEnsError
 from lora_ens.examples import Example
+from lora_ens.language.excerpt import LongContext
 from lora_ens.language.tree import Tokens
 
 # Far above any tokenizer's average. Past it, text is refused without the time to tokenise it.
 MAX_CHARACTERS_PER_POSITION = 200
+MAX_CONTEXT_CHARACTERS = 1_000_000
+MIN_EXCERPT_TOKENS = 16
+_SLOT = "\ue000"  # stands for the user's turn while a chat template is rendered
 
 
 @dataclass(frozen=True)
 class Template:
-    """`{context}{after_context}` `{marker}` `{space}{prompt}{after_prompt}` `{space}{answer}` end marker.
+    """opening | context, after_context | marker | space, prompt, after_prompt | closing | answer.
 
-    The five pieces are tokenised apart, so no token straddles two and no text can move a boundary.
+    The pieces are tokenised apart, so no token straddles two and no text can move a boundary. Only
+    `opening` and `closing`, a chat template's two halves, may hold special tokens. An answer follows a
+    `space` unless there is a `closing`, and ends with the end marker.
     """
 
     after_context: str = "\n"
     marker: str = "Question:"
     space: str = " "
     after_prompt: str = "\nAnswer:"
+    opening: str = ""
+    closing: str = ""
+
+    @classmethod
+    def for_chat(cls, tokenizer: Any) -> "Template":
+        """One user turn in the tokenizer's chat template, or the plain template if it has none."""
+        if not tokenizer.chat_template:
+            return cls()
+        turn = [{"role": "user", "content": _SLOT}]
+        text = tokenizer.apply_chat_template(
+            turn, tokenize=False, add_generation_prompt=True, enable_thinking=False
+        )
+        opening, _, closing = text.partition(_SLOT)
+        return cls(after_prompt="", opening=opening, closing=closing) if closing else cls()
+
+    @property
+    def before_answer(self) -> str:
+        return "" if self.closing else self.space
 
 
 VERBATIM = Template("", "", "", "")
@@ -39,44 +63,83 @@ class Prompt(NamedTuple):
 
 
 class Encoder:
-    """Applies a template. `invocation` is where Activated LoRA starts; None adapts every token."""
+    """Applies a template. `invocation` is where Activated LoRA starts; None adapts every token.
 
-    def __init__(self, tokenizer: Any, positions: int, template: Template, invocation: Tokens | None) -> None:
+    A context that leaves no room for `answer_tokens` is cut to the excerpt that best matches its prompt.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        positions: int,
+        template: Template,
+        invocation: Tokens | None,
+        answer_tokens: int = 0,
+    ) -> None:
         self.tokenizer, self.positions = tokenizer, positions
         self.template, self.invocation = template, invocation
+        self.reserved = min(answer_tokens, positions // 2)
         self.end: int = tokenizer.eos_token_id
         self.marker = self._tokens(template.marker)
-        self._start = tuple(token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id)
-        self.piece = cache(lambda token: tokenizer.decode([token], clean_up_tokenization_spaces=False))
-
-    def prompts(self, examples: Sequence[Example]) -> list[Prompt]:
-        template = self.template
-        context_tokens = cache(
-            lambda text: self._start + self._tokens(text and text + template.after_context)
+        opening, self._closing = (
+            tuple(tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False))
+            for text in (template.opening, template.closing)
         )
-        prompts = []
-        for number, example in enumerate(examples, 1):
-            self._refuse_huge(number, example.context, example.prompt)
-            context = context_tokens(example.context)
-            question = self.marker + self._tokens(template.space + example.prompt + template.after_prompt)
+        self._start = opening or tuple(n for n in tokenizer.encode("")[:1] if n == tokenizer.bos_token_id)
+        self.piece = cache(lambda token: tokenizer.decode([token], clean_up_tokenization_spaces=False))
+        self.excerpts: dict[int, tuple[int, int]] = {}  # of the last `prompts`: index -> characters kept
+
+    def prompts(self, examples: Sequence[Example], first: int = 1) -> list[Prompt]:
+        """Errors number the examples from `first`."""
+        template, prompts, self.excerpts = self.template, [], {}
+        whole = cache(lambda text: self._start + self._tokens(text and text + template.after_context))
+        long, after = lru_cache(16)(self._long), self._tokens(template.after_context)
+        cut = cache(lambda tokens: self._start + tokens + after)  # equal excerpts are held once
+        for index, example in enumerate(examples):
+            number = first + index
+            _refuse_huge(number, "prompt", example.prompt, self.positions * MAX_CHARACTERS_PER_POSITION)
+            _refuse_huge(number, "context", example.context, MAX_CONTEXT_CHARACTERS)
+            context = whole(example.context)
+            question = self._tokens(template.space + example.prompt + template.after_prompt)
+            question = self.marker + question + self._closing
+            room = self.positions - self.reserved - len(question)
+            if len(context) > room >= len(cut(())) + MIN_EXCERPT_TOKENS:
+                text = long(example.context)
+                kept = text.best([self._word(token) for token in question], room - len(cut(())))
+                context, spans = cut(text.tokens[kept]), text.spans[kept]
+                self.excerpts[index] = spans[0][0], spans[-1][1]
             self._refuse_long(number, len(context) + len(question), "context and prompt")
             prompts.append(self._split(number, context, question))
         return prompts
 
-    def answers(self, texts: Sequence[str], prompts: Sequence[Prompt]) -> list[Tokens]:
+    def answers(self, texts: Sequence[str]) -> list[Tokens]:
         """Each answer with its end marker."""
-        answers = []
-        for number, (text, prompt) in enumerate(zip(texts, prompts), 1):
-            self._refuse_huge(number, text)
-            tokens = self._tokens(text and self.template.space + text)
-            self._refuse_long(number, prompt.length + len(tokens), "context, prompt and answer")
-            answers.append((*tokens, self.end))
-        return answers
+        for number, text in enumerate(texts, 1):
+            _refuse_huge(number, "answer", text, self.positions * MAX_CHARACTERS_PER_POSITION)
+        return [(*self._tokens(text and self.template.before_answer + text), self.end) for text in texts]
+
+    def require_room(self, prompts: Sequence[Prompt], answers: Sequence[Tokens], first: int = 1) -> None:
+        for number, (prompt, answer) in enumerate(zip(prompts, answers), first):
+            self._refuse_long(number, prompt.length + len(answer) - 1, "context, prompt and answer")
+
+    def _word(self, token: int) -> str:
+        return self.piece(token).strip().casefold()
+
+    def _long(self, text: str) -> LongContext:
+        encoded = self.tokenizer(
+            text,
+            add_special_tokens=False,
+            split_special_tokens=True,
+            return_offsets_mapping=True,
+            verbose=False,
+        )
+        tokens = tuple(encoded["input_ids"])
+        return LongContext(tokens, encoded["offset_mapping"], [self._word(token) for token in tokens])
 
     def text(self, answer: Tokens) -> str:
         written = answer[:-1] if answer[-1] == self.end else answer
         decoded = self.tokenizer.decode(list(written), clean_up_tokenization_spaces=False)
-        return decoded.removeprefix(self.template.space)
+        return decoded.removeprefix(self.template.before_answer)
 
     def _tokens(self, text: str) -> Tokens:
         # Splitting special tokens keeps a typed "<|endoftext|>" ordinary text.
@@ -99,16 +162,17 @@ class Encoder:
             "LoRA adapters start. Put it in the prompt; without it no adapter would act."
         )
 
-    def _refuse_huge(self, number: int, *texts: str) -> None:
-        if (characters := sum(map(len, texts))) > self.positions * MAX_CHARACTERS_PER_POSITION:
-            raise LoraEnsError(
-                f"Example {number} is too long: it has {characters:,} characters, and the backbone reads "
-                f"at most {self.positions:,} tokens. Shorten it."
-            )
-
     def _refuse_long(self, number: int, tokens: int, what: str) -> None:
         if tokens > self.positions:
             raise LoraEnsError(
                 f"Example {number} is too long: its {what} take {tokens:,} tokens with the template, "
                 f"and the backbone reads at most {self.positions:,}. Shorten it."
             )
+
+
+def _refuse_huge(number: int, what: str, text: str, limit: int) -> None:
+    if len(text) > limit:
+        raise LoraEnsError(
+            f"Example {number} is too long: its {what} has {len(text):,} characters, and the limit is "
+            f"{limit:,}. Shorten it."
+        )

@@ -1,5 +1,8 @@
 """Members trained together, each exactly as if it were alone."""
 
+import logging
+import math
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -12,6 +15,7 @@ from torch import Tensor
 
 from lora_ens.config import TrainSettings
 from lora_ens.errors import LoraEnsError
+from lora_ens.language import processes
 from lora_ens.language.backbone import Backbone
 from lora_ens.language.batching import Bundle, bundles, pack
 from lora_ens.language.checkpoint import Checkpoint
@@ -24,6 +28,8 @@ from lora_ens.language.template import Prompt
 from lora_ens.language.tree import Tokens, Tree
 from lora_ens.progress import progress
 from lora_ens.seeds import digest, seed_for
+
+logger = logging.getLogger(__name__)
 
 PASS_TOKENS, ACCELERATOR_PASS_TOKENS = 1024, 4096
 
@@ -38,60 +44,70 @@ class Trainer:
         prompts: Sequence[Prompt],
         answers: Sequence[Tokens],
         settings: TrainSettings,
+        accelerator: Accelerator | None = None,
     ) -> None:
         self.backbone, self.prompts, self.answers, self.settings = backbone, prompts, answers, settings
-        self.accelerator = Accelerator()
-        if self.accelerator.num_processes > 1:
-            raise LoraEnsError("Training runs in one process. Launch it with --num_processes 1.")
+        self.accelerator = accelerator or processes.accelerator()
         self.limit = settings.pass_tokens or (ACCELERATOR_PASS_TOKENS if backbone.paged else PASS_TOKENS)
         self.stack = Stack(backbone, members)
         self.parameters = [parameter.requires_grad_() for parameter in self.stack.parameters()]
         self.contexts = Contexts(backbone)
+        start = [(member.name, member.checksum) for member in members]
+        shaping = asdict(settings) | {"gradient_checkpointing": None, "max_minutes": None}
+        examples = [hash(pair) for pair in zip(prompts, answers)]  # of numbers, so alike in every process
+        self.identity = digest(backbone.fingerprint, backbone.precision, start, examples, shaping)
 
     @torch.enable_grad()
-    def run(self, schedule: Schedule, checkpoint_path: Path | None) -> list[Member]:
+    def run(
+        self, schedule: Schedule, checkpoint_path: Path | None, seconds: float | None = None
+    ) -> list[Member]:
+        """With `seconds`, the learning rate follows the clock wherever that is ahead of the steps."""
         settings, members, total = self.settings, self.stack.members, len(schedule)
         # AdamW works element by element, so one optimiser over the stack is one for each member.
         adamw = torch.optim.AdamW(self.parameters, weight_decay=settings.weight_decay, fused=True)
         optimizer = self.accelerator.prepare(adamw)
-        checkpoint = None
-        if checkpoint_path:
-            start = [(member.name, member.checksum) for member in members]
-            run = digest(self.backbone.fingerprint, start, self.prompts, self.answers, asdict(settings))
-            checkpoint = Checkpoint(checkpoint_path, run, adamw)
-        done = checkpoint.restore() if checkpoint else 0
+        checkpoint = Checkpoint(checkpoint_path, self.identity, adamw) if checkpoint_path else None
+        done, began = checkpoint.restore() if checkpoint else 0, time.monotonic()
         steps = enumerate(schedule.steps([member.name for member in members]))
         with progress("Training step", total, done) as advance:
             for number, step in islice(steps, done, None):
                 losses = self.backward(step, number)
+                clock = losses.new_tensor(
+                    (time.monotonic() - began) / (seconds or math.inf) * processes.is_main()
+                )
+                processes.add_up([losses, clock, *self._gradients()])
                 self.accelerator.unscale_gradients(optimizer)
-                self._clip_each(number)
-                adamw.param_groups[0]["lr"] = learning_rate(number, total, settings)
+                self._clip_each(number, losses)
+                paced = max(number, min(total - 1, done + int(clock.item() * (total - done))))
+                adamw.param_groups[0]["lr"] = rate = learning_rate(paced, total, settings)
                 optimizer.step()
                 adamw.zero_grad(set_to_none=False)
                 if checkpoint:
-                    checkpoint.save(number + 1, last=number + 1 == total)
+                    checkpoint.save(total if paced + 1 == total else number + 1, last=paced + 1 == total)
+                by_member = {f"loss/{member.name}": loss for member, loss in zip(members, losses.tolist())}
+                self.accelerator.log(
+                    {"loss": losses.mean().item(), "learning_rate": rate, **by_member}, number + 1
+                )
                 advance(1, f"(loss {losses.mean():.3f})")
+                if number < paced == total - 1:
+                    logger.warning("max_minutes ended training at step %d of %d.", number + 1, total)
+                    break
         return self.stack.unstack()
 
     def backward(self, step: Step, number: int) -> Tensor:
-        """Add to each member's gradient that of its mean loss per answer token. Return those losses."""
+        """Add to each member's gradient that of its mean loss per answer token. Return those losses.
+
+        Each process takes its own members' batches, so the sums are the same for any number of processes.
+        """
         self.contexts.hold(step.contexts)
-        limit = self.limit
-        shares = [(member, part) for member, batch in enumerate(step.batches) for part in self._parts(batch)]
-        dropout = {
-            index: (
-                member.dropout,
-                torch.Generator(self.backbone.device).manual_seed(seed_for(member.name, number)),
-            )
-            for index, member in enumerate(self.stack.members)
-            if member.dropout
-        }
+        limit, (process, count) = self.limit, processes.place()
+        own_batches = list(enumerate(step.batches))[process::count]
+        shares = [(member, part) for member, batch in own_batches for part in self._parts(batch)]
         counts = [sum(len(self.answers[index]) for index in batch) for batch in step.batches]
         tokens = torch.tensor(counts, device=self.backbone.device)
         losses = torch.zeros(len(counts), device=self.backbone.device)
         for together in pack(shares, lambda share: sum(bundle.lane_tokens for bundle in share[1]), limit):
-            own = self._summed_losses(together, dropout) / tokens
+            own = self._summed_losses(together, number) / tokens
             # Sum over members: a mean would tie each gradient to the ensemble's size.
             self.accelerator.backward(own.sum())
             losses += own.detach()
@@ -104,9 +120,7 @@ class Trainer:
         renumbered = [bundle._replace(indices=[batch[n] for n in bundle.indices]) for bundle in planned]
         return list(pack(renumbered, lambda bundle: bundle.lane_tokens, limit))
 
-    def _summed_losses(
-        self, shares: Sequence[Share], dropout: dict[int, tuple[float, torch.Generator]]
-    ) -> Tensor:
+    def _summed_losses(self, shares: Sequence[Share], number: int) -> Tensor:
         """One forward pass -> [members]."""
         by_tree: dict[tuple[Tokens, int], dict[int, Bundle]] = {}
         for member, part in shares:
@@ -121,7 +135,12 @@ class Trainer:
                 for index in own[member].indices:
                     nodes = lane.add_answer(self.prompts[index].adapted, self.answers[index])
                     wanted += [(member, lane, node, token) for node, token in zip(nodes, self.answers[index])]
-        read(self.backbone, self.stack, trees, dropout)
+        dropout = {
+            index: (member.dropout, seed_for(member.name, number, part[0].indices))
+            for index, part in shares
+            if (member := self.stack.members[index]).dropout
+        }
+        read(self.backbone, self.stack, trees, dropout, self.settings.gradient_checkpointing)
         states = torch.stack([lane.states[node] for _, lane, node, _ in wanted])
         owners, targets = torch.tensor(
             [(member, token) for member, *_, token in wanted], device=states.device
@@ -129,16 +148,27 @@ class Trainer:
         losses = TokenLosses.apply(states, self.backbone.head, targets)
         return losses.new_zeros(len(self.stack.members)).index_add(0, owners, losses)
 
-    def _clip_each(self, number: int) -> None:
-        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+    def _gradients(self) -> list[Tensor]:
+        for parameter in self.parameters:
+            if parameter.grad is None:  # in a process that has no member of its own
+                parameter.grad = torch.zeros_like(parameter)
+        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+
+    def _clip_each(self, number: int, losses: Tensor) -> None:
+        gradients = self._gradients()
         norms = torch.stack([gradient.norm(dim=(1, 2)) for gradient in gradients]).norm(dim=0)
-        # Under fp16, an overflow is the loss scaler's business: it skips the step.
-        if self.accelerator.scaler is None and not norms.isfinite().all():
-            name = self.stack.members[int(norms.isfinite().int().argmin())].name
+        # Under fp16, a gradient's overflow is the loss scaler's business: it skips the step.
+        if not (losses + (0 if self.accelerator.scaler else norms)).isfinite().all():
+            name = self.stack.members[self._culprit(losses + norms)].name
             raise LoraEnsError(f"Member {name!r} diverged at step {number + 1}. Lower learning_rate.")
         factors = (self.settings.max_grad_norm / (norms + 1e-6)).clamp(max=1)
         for gradient in gradients:
             gradient.mul_(factors[:, None, None])
+
+    def _culprit(self, signs: Tensor) -> int:
+        """Masked products can pass one member's NaN to others. It has the largest weights."""
+        sizes = torch.stack([parameter.detach().abs().amax(dim=(1, 2)) for parameter in self.parameters])
+        return int(sizes.nan_to_num(torch.inf).amax(dim=0).where(~signs.isfinite(), -1).argmax())
 
 
 def learning_rate(step: int, total: int, settings: TrainSettings) -> float:

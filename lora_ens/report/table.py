@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import rich.box
 import rich.table
-from rich.console import Console
+from rich.console import Console, Group
 from rich.text import Text
 
 from lora_ens.metrics import Estimate
@@ -24,6 +25,16 @@ class Table:
     rows: Sequence[Sequence[Cell]]
     detail: bool = False  # long: folded on the page, and not printed
 
+    def as_dict(self) -> dict[str, dict[str, Any]]:
+        """By each row's first cell, then by column."""
+
+        def plain(cell: Cell) -> Any:
+            return (
+                (None if math.isnan(cell.value) else cell._asdict()) if isinstance(cell, Estimate) else cell
+            )
+
+        return {str(row[0]): dict(zip(self.header[1:], map(plain, row[1:]))) for row in self.rows}
+
 
 def cell_parts(cell: Cell) -> tuple[str, str]:
     """The value and its interval, as text."""
@@ -35,15 +46,23 @@ def cell_parts(cell: Cell) -> tuple[str, str]:
     return value, "" if low == high else f"[{low}, {high}]"
 
 
-def print_tables(tables: Iterable[Table]) -> None:
+def rendered(table: Table) -> Group:
     """As Markdown, which reads well in a terminal and pastes into a document."""
+    grid = rich.table.Table(*table.header, box=rich.box.MARKDOWN)
+    for row in table.rows:
+        grid.add_row(*(Text(" ".join(cell_parts(cell)).strip()) for cell in row))
+    return Group(Text(table.title, "bold"), Text(table.note), grid)
+
+
+def print_tables(tables: Iterable[Table]) -> None:
+    for table in tables:
+        if not table.detail:
+            wide_console().print(rendered(table))
+
+
+def wide_console() -> Console:
+    """Piped output is not wrapped to a terminal's width."""
     console = Console()
     if not console.is_terminal:
         console.width = PIPED_WIDTH
-    for table in tables:
-        if table.detail:
-            continue
-        grid = rich.table.Table(*table.header, box=rich.box.MARKDOWN)
-        for row in table.rows:
-            grid.add_row(*(Text(" ".join(cell_parts(cell)).strip()) for cell in row))
-        console.print(Text(table.title, "bold"), Text(table.note), grid, sep="\n")
+    return console

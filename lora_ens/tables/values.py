@@ -4,14 +4,13 @@ import json
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
-from lora_ens.config import Settings
+from lora_ens.config import Spelling
 from lora_ens.errors import LoraEnsError
 from lora_ens.tables.reading import open_table
 from lora_ens.tables.sheet import Need, Sheet, plain
@@ -27,19 +26,6 @@ _DATE = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Spelling(Settings):
-    """How a file writes its values, where it does not show.
-
-    Args:
-        decimal: The decimal mark: point or comma.
-        day_first: Whether 01/02/2024 is the first of February.
-    """
-
-    decimal: Literal["point", "comma"] | None = None
-    day_first: bool | None = None
-
-
 def _number(text: str, mark: str) -> float | None:
     text = text.translate(_TIDY).strip("$€£¥% ")
     if not _NUMBER[mark].fullmatch(text):
@@ -48,8 +34,8 @@ def _number(text: str, mark: str) -> float | None:
 
 
 class _Column:
-    def __init__(self, name: str, cells: list[Any], where: str) -> None:
-        self.name, self.cells, self.where = name, cells, where
+    def __init__(self, name: str, cells: list[Any], where: str, first: int) -> None:
+        self.name, self.cells, self.where, self.first = name, cells, where, first
         texts = (cell for cell in cells if isinstance(cell, str) and cell.strip().lower() not in GAPS)
         self.texts = dict.fromkeys(texts)
         self.readings = {mark: {text: _number(text, mark) for text in self.texts} for mark in _NUMBER}
@@ -72,7 +58,7 @@ class _Column:
         return "category"
 
     def _refuse(self, text: str, fault: str) -> LoraEnsError:
-        row = self.cells.index(text) + 1
+        row = self.cells.index(text) + self.first
         return LoraEnsError(
             f"Column {self.name!r} of {self.where} has {text[:40]!r} in data row {row}, {fault}"
         )
@@ -136,7 +122,9 @@ class _Column:
         return self.cells
 
 
-def to_frame(sheet: Sheet, kinds: Mapping[str, str | None], spelling: Spelling) -> pd.DataFrame:
+def to_frame(
+    sheet: Sheet, kinds: Mapping[str, str | None], spelling: Spelling, first: int = 1
+) -> pd.DataFrame:
     """The named columns, each as its kind (number, date or category) or, for None, as what it holds."""
     found = [Need([name]).require(sheet.columns, sheet.name) for name in kinds]
     rows = [[row.get(name) for name in found] for row in sheet.rows()]
@@ -147,6 +135,7 @@ def to_frame(sheet: Sheet, kinds: Mapping[str, str | None], spelling: Spelling) 
             name,
             [cell if kinds[name] == "category" and isinstance(cell, str) else plain(cell) for cell in cells],
             sheet.name,
+            first,
         )
         for name, cells in zip(kinds, zip(*rows))
     ]

@@ -21,12 +21,14 @@ _FORMULA = re.compile(r"(?!\s*[-+]?[\d.,]*([eE][-+]?\d+)?\s*\Z)(\s*[-+=@]|[\t\r]
 Rows = Callable[[], Iterable[Row]]
 
 
-def require_output(path: Path, sheet: Sheet) -> None:
-    """Raise now what would spoil the end of a long run."""
+def require_output(path: Path, sheet: Sheet, *, keep: bool = False) -> None:
+    """Raise now what would spoil the end of a long run. `keep` protects a file that may hold labels."""
     if path.suffix.lower() not in FORMATS:
         raise LoraEnsError(f"Cannot write {path}: its name must end in {', '.join(FORMATS)}.")
     if path.exists() and Path(sheet.name).exists() and path.samefile(sheet.name):
         raise LoraEnsError(f"{path} is the input. Write to another file.")
+    if path.is_dir() or (keep and path.exists()):
+        raise LoraEnsError(f"{path} exists already. Write to another file, or delete it.")
     require_writable(path.parent)
 
 

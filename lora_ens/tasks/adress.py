@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from lora_ens.config import Spelling
 from lora_ens.errors import DataUnavailable, LoraEnsError
 from lora_ens.progress import progress
 from lora_ens.tables.reading import open_table
 from lora_ens.tables.sheet import Need
-from lora_ens.tables.values import Spelling, read_frame, to_frame
+from lora_ens.tables.values import read_frame, to_frame
 from lora_ens.tasks import chat
 
 logger = logging.getLogger(__name__)

@@ -25,13 +25,13 @@ from lora_ens.benchmark.regression.outcomes import (
     gather,
 )
 from lora_ens.boosting.learner import Normal, fold_numbers
-from lora_ens.config import Settings
+from lora_ens.config import Settings, Spelling
 from lora_ens.errors import LoraEnsError
 from lora_ens.report.table import Table
 from lora_ens.seeds import stream
 from lora_ens.tables.reading import open_table
 from lora_ens.tables.sheet import Need
-from lora_ens.tables.values import Spelling, read_frame, to_frame
+from lora_ens.tables.values import read_frame, to_frame
 
 logger = logging.getLogger(__name__)
 

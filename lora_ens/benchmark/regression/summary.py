@@ -114,10 +114,10 @@ def calibration_figure(columns: Mapping[str, Results]) -> Figure:
     return figure
 
 
-def entropy_figure(results: Results) -> Figure:
+def entropy_figure(results: Results, methods: Sequence[str] = (VANILLA, UA)) -> Figure:
     """The density of each modality's predictive entropy."""
-    figure, panels = _panels([VANILLA, UA])
-    for axes, name in zip(panels, (VANILLA, UA)):
+    figure, panels = _panels(methods)
+    for axes, name in zip(panels, methods):
         for modality, sigma in Outcome.pooled(results[name]).sigmas.items():
             values = entropy(sigma[sigma > 0])
             x = np.linspace(values.min() - 0.2, values.max() + 0.2, 200)

@@ -1,0 +1,3 @@
+from lora_ens.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""One module a subcommand. Each imports torch only once its input has been checked."""

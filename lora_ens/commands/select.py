@@ -1,0 +1,57 @@
+"""`lora-ens select`."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from lora_ens.commands.loading import Loading, is_boosting
+from lora_ens.commands.output import Output, prints
+from lora_ens.config import AnswerSettings, Settings, Spelling
+from lora_ens.examples import Columns
+from lora_ens.tables.writing import require_output, write_table
+
+
+@dataclass(frozen=True)
+class Select(Settings):
+    """What to pick from.
+
+    Args:
+        model: The folder or Hub id of an ensemble or a boosting model.
+        data: A table of unlabelled rows.
+        k: How many to pick.
+        out: The file to write them to, the most doubtful first.
+    """
+
+    model: str
+    data: str
+    k: int = 50
+    out: str = "selected.csv"
+
+    def __post_init__(self) -> None:
+        self._number("k", 1, whole=True)
+
+
+def main(
+    plan: Select,
+    columns: Columns,
+    answering: AnswerSettings,
+    loading: Loading,
+    spelling: Spelling,
+    output: Output,
+) -> None:
+    """Pick the rows that the model is least sure of, without near-duplicates."""
+    out = Path(plan.out)
+    if is_boosting(plan.model):
+        from lora_ens.commands.regression import Regression
+
+        job = Regression(plan.model, plan.data, spelling)
+        require_output(out, sheet := job.sheet, keep=True)
+        picked = job.model.select(job.whole(), plan.k)
+    else:
+        require_output(out, sheet := columns.open(plan.data, labelled=False), keep=True)
+        examples = list(columns.examples(sheet, labelled=False))
+        picked = loading.ensemble(plan.model).select(examples, plan.k, **asdict(answering))
+    wanted = set(picked)
+    rows = {index: row for index, row in enumerate(sheet.rows()) if index in wanted}
+    if prints():
+        write_table(out, sheet.columns, lambda: (rows[index] for index in picked))
+    output.show({"out": plan.out, "rows": picked}, f"Wrote {len(picked):,} of {sheet.size:,} rows to {out}.")

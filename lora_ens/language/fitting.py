@@ -1,0 +1,91 @@
+"""One call of `fit`, up to calibration: from examples to trained members and their manifest."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lora_ens.config import TrainSettings
+from lora_ens.examples import Example, split_validation
+from lora_ens.language import pace, processes
+from lora_ens.language.manifest import Manifest
+from lora_ens.language.roster import Roster
+from lora_ens.language.schedule import Schedule
+from lora_ens.language.template import Encoder
+from lora_ens.language.training import Trainer
+from lora_ens.seen import remember, unseen
+
+logger = logging.getLogger(__name__)
+
+MIN_TRAINING_SHARE = 0.5  # of max_minutes, however much there is to calibrate on
+
+
+class Fitted(NamedTuple):
+    roster: Roster
+    manifest: Manifest
+    held_out: list[Example]
+
+
+def encoder_for(roster: Roster, manifest: Manifest) -> Encoder:
+    backbone = roster.backbone
+    return Encoder(
+        backbone.tokenizer, backbone.positions, manifest.template, roster.invocation, manifest.max_new_tokens
+    )
+
+
+def train(
+    roster: Roster,
+    manifest: Manifest,
+    examples: Sequence[Example],
+    settings: TrainSettings,
+    validation: Any,
+    members: Sequence[str] | None,
+    checkpoint: str | os.PathLike[str] | None,
+    accelerator: Any,
+) -> Fitted:
+    if manifest.adapter.read_context_once and any(example.context for example in examples):
+        roster = roster.activated(encoder_for(roster, manifest).marker)
+    # Everything is encoded before the split, so that an error numbers examples as the user does.
+    answers = encoder_for(roster, manifest).answers([example.answers[0] for example in examples])
+    manifest = replace(manifest, max_new_tokens=max(manifest.max_new_tokens, max(map(len, answers)) * 5 // 4))
+    encoder = encoder_for(roster, manifest)
+    prompts = encoder.prompts(examples)
+    encoder.require_room(prompts, answers)
+    if encoder.excerpts:
+        logger.warning(
+            "%d contexts are too long; each prompt gets the part that matches it best.", len(encoder.excerpts)
+        )
+    kept, held_out = split_validation(examples, validation, set(unseen(examples, manifest.seen)))
+    encoder.prompts(held_out)
+    prompts, answers = [prompts[n] for n in kept], [answers[n] for n in kept]
+
+    learners = (roster if members is None else roster.only(members)).members
+    schedule = Schedule(prompts, [examples[n].context for n in kept], settings)
+    seconds = None
+    if settings.max_minutes or logger.isEnabledFor(logging.INFO):
+        each = -(-len(learners) // processes.place()[1])
+        training, an_example = pace.estimate(
+            roster.backbone, each, prompts, answers, len(schedule), settings.epochs
+        )
+        calibrating, limit = an_example * len(held_out), 60 * (settings.max_minutes or float("inf"))
+        seconds = max(limit - calibrating, limit * MIN_TRAINING_SHARE)
+        logger.info(
+            "Training %d members on %d examples, with %d set aside to calibrate on: about %.0f min.",
+            *(len(learners), len(kept), len(held_out), max(1, (min(training, seconds) + calibrating) / 60)),
+        )
+    trainer = Trainer(roster.backbone, learners, prompts, answers, settings, accelerator)
+    trained = trainer.run(schedule, Path(checkpoint) if checkpoint else None, seconds)
+    manifest = replace(
+        manifest,
+        training=settings,
+        run=trainer.identity,
+        seen=remember((examples[n] for n in kept), manifest.seen),
+        calibration=None,
+        threshold=None,
+        why_uncalibrated="fit had no validation examples, or too few to set some aside.",
+    )
+    return Fitted(
+        roster.updated([m.halved() if manifest.adapter.half else m for m in trained]), manifest, held_out
+    )

@@ -1,0 +1,50 @@
+"""Training into a folder, so that the same command can be run again after a kill at any moment."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from lora_ens.errors import LoraEnsError
+from lora_ens.files import locked
+from lora_ens.language import processes, storage
+from lora_ens.language.checkpoint import run_of
+from lora_ens.language.ensemble import LoraEnsemble
+from lora_ens.sharing import BOOSTING_MODEL
+
+CHECKPOINT = "checkpoint.safetensors"
+
+
+def train_into(
+    out: Path, overwrite: bool, make: Callable[[], LoraEnsemble], examples: Any, **options: Any
+) -> LoraEnsemble:
+    """Fit what `make` gives, with a checkpoint in `out`, and save it there."""
+    checkpoint = out / CHECKPOINT
+
+    def begin() -> bool:
+        """Whether there is training left to do."""
+        held.enter_context(locked(out))
+        if (out / BOOSTING_MODEL).exists():
+            raise LoraEnsError(f"{out} holds a boosting model. Pass another --out.")
+        if not storage.has_manifest(out):
+            return True
+        # Killed between the save and the removal of the checkpoint.
+        if checkpoint.exists() and run_of(checkpoint) == storage.read_manifest(out).run:
+            storage.finish_save(out)
+            return False
+        if not overwrite:
+            raise LoraEnsError(
+                f"{out} already holds a finished ensemble. To replace it, pass --overwrite "
+                "(to make, OVERWRITE=1); to keep it, another --out (OUT=)."
+            )
+        return True
+
+    with ExitStack() as held:
+        if processes.on_main(begin):
+            ensemble = make()
+            ensemble.require_room(out)
+            ensemble.fit(examples, checkpoint=checkpoint, **options).save_pretrained(out)
+        else:
+            ensemble = LoraEnsemble.from_pretrained(out)
+        processes.on_main(checkpoint.unlink)
+    return ensemble

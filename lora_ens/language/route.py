@@ -1,0 +1,86 @@
+"""What the layers need to know of the pass in progress. The backbone itself holds no adapter."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+Dropout = dict[int, tuple[float, int]]  # by member: its rate, and the seed of its masks in this pass
+
+
+class Factors(NamedTuple):
+    """One layer's adapters, for all members: the update is scale * (x @ a.T) @ b."""
+
+    a: Tensor  # [members, rank, in]
+    b: Tensor  # [members, rank, out]
+    scale: Tensor  # [members, 1, 1]
+
+
+@dataclass
+class Owners:
+    """Whose each token is. Tokens are ordered by member, so a count for each member says it."""
+
+    counts: list[int]
+    device: torch.device
+
+    @cached_property
+    def spans(self) -> list[tuple[int, slice]]:
+        ends = enumerate(zip(self.counts, accumulate(self.counts)))
+        return [(member, slice(end - count, end)) for member, (count, end) in ends if count]
+
+    @cached_property
+    def mask(self) -> Tensor:
+        """[tokens, members, 1]: one where the token is the member's."""
+        rows = torch.eye(len(self.counts)).repeat_interleave(torch.tensor(self.counts), dim=0)
+        return rows[..., None].to(self.device)
+
+
+@dataclass(frozen=True)
+class Route:
+    factors: dict[str, Factors]
+    owners: Owners
+    wanted: Tensor  # the tokens whose final states are needed
+    wanted_owners: Owners
+    dropout: Dropout
+    recompute: bool  # gradient checkpointing
+
+    @contextmanager
+    def followed(self) -> Iterator[None]:
+        token = ROUTE.set(self)
+        try:
+            yield
+        finally:
+            ROUTE.reset(token)
+
+
+ROUTE: ContextVar[Route] = ContextVar("route")
+
+
+def run_block(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A block's forward pass. Under gradient checkpointing it runs again in backward, on the same route."""
+    route = ROUTE.get()
+    if not route.recompute:
+        return forward(*args, **kwargs)
+    return checkpoint(route.followed()(forward), *args, use_reentrant=False, **kwargs)
+
+
+class WantedOnly(nn.Module):
+    """The last block's MLP feeds no later key or value, so it runs only where a state is wanted."""
+
+    def __init__(self, mlp: nn.Module) -> None:
+        super().__init__()
+        self.mlp = mlp
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        route, output = ROUTE.get(), torch.zeros_like(hidden)
+        if len(route.wanted):
+            with replace(route, owners=route.wanted_owners).followed():
+                output[:, route.wanted] = self.mlp(hidden[:, route.wanted]).to(output.dtype)
+        return output

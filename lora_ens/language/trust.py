@@ -1,0 +1,90 @@
+"""Learning confidence and an abstention threshold from labelled examples, and applying them."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from lora_ens.abstention import Score, Threshold
+from lora_ens.calibration import Calibration, CannotCalibrate
+from lora_ens.examples import Example
+from lora_ens.language.manifest import Manifest
+from lora_ens.matching import Same, is_right
+from lora_ens.prediction import Prediction
+from lora_ens.seen import mark, unseen
+
+logger = logging.getLogger(__name__)
+
+Conditions = dict[str, Any]
+Predict = Callable[[Sequence[Example]], list[Prediction]]
+
+
+def changed(saved: Conditions, now: Conditions) -> list[str]:
+    return [name for name, value in now.items() if saved.get(name) != value]
+
+
+def with_trust(predictions: list[Prediction], manifest: Manifest, now: Conditions) -> list[Prediction]:
+    """With `confidence` and `abstain`, if they were learned under the conditions that hold now."""
+    calibration, threshold = manifest.calibration, manifest.threshold
+    if calibration and not changed(calibration.conditions, now):
+        predictions = list(map(calibration.apply, predictions))
+    if threshold and not changed(threshold.conditions, now):
+        predictions = [replace(p, abstain=threshold.abstains(p)) for p in predictions]
+    return predictions
+
+
+def untrained(examples: Sequence[Example], manifest: Manifest) -> list[Example]:
+    """Members are right too often on what they were trained on, so that is left out."""
+    fresh = [examples[index] for index in unseen(examples, manifest.seen)]
+    if not fresh:
+        raise CannotCalibrate(
+            f"The members were trained on all {len(examples):,} of these examples. Give new ones."
+        )
+    if len(fresh) < len(examples):
+        logger.warning(
+            "Leaving out %d examples that the members were trained on.", len(examples) - len(fresh)
+        )
+    return fresh
+
+
+def calibrated(
+    manifest: Manifest, examples: list[Example], predict: Predict, same: Same, now: Conditions
+) -> Manifest:
+    calibration = Calibration.fit(predict(examples), examples, same, now)
+    if manifest.threshold:
+        logger.warning("The abstention threshold is dropped. Calibrate with max_error to set another.")
+    return replace(manifest, calibration=calibration, why_uncalibrated=None, threshold=None)
+
+
+def with_threshold(
+    manifest: Manifest,
+    examples: list[Example],
+    predict: Predict,
+    same: Same,
+    now: Conditions,
+    max_error: float,
+    probability: float,
+) -> Manifest:
+    """The threshold is tested on a score that none of the rows has shaped.
+
+    That is `confidence`, unless there is none or its calibrator saw most of these rows. Then it is
+    `likelihood`, which needs no fitting.
+    """
+    examples = list({mark(example): example for example in examples}.values())  # a copy is no new evidence
+    calibration = manifest.calibration
+    if calibration and changed(calibration.conditions, now):
+        calibration = None
+    new = unseen(examples, calibration.seen) if calibration and calibration.seen else []
+    score: Score = "confidence" if 2 * len(new) > len(examples) else "likelihood"
+    if score == "confidence":
+        examples = [examples[index] for index in new]
+    predictions = predict(examples)
+    right = [is_right(same, p.answer, example.answers) for p, example in zip(predictions, examples)]
+    threshold = Threshold.fit(predictions, right, score, max_error, probability, now)
+    if not calibration:
+        with suppress(CannotCalibrate):
+            manifest = calibrated(
+                replace(manifest, threshold=None), examples, lambda _: predictions, same, now
+            )
+    return replace(manifest, threshold=threshold)

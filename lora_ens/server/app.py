@@ -1,0 +1,105 @@
+"""The server's routes, and who may call them."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, HTTPException
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+
+from lora_ens.errors import LoraEnsError, listed
+from lora_ens.examples import read_examples
+from lora_ens.language.backbone import sharing_backbones
+from lora_ens.language.ensemble import LoraEnsemble
+from lora_ens.server.batcher import Batcher, QueueFull
+from lora_ens.server.schema import Answer, Reply, Request, Served
+
+_BEARER = Depends(HTTPBearer(auto_error=False))
+
+
+def create_app(
+    paths: Mapping[str, str],
+    load: Callable[[str], LoraEnsemble],
+    settings: dict[str, Any],
+    key: str | None,
+    host: str,
+    max_body_bytes: int,
+    max_queue: int,
+) -> FastAPI:
+    load = sharing_backbones()(load)
+    ensembles = {name: load(path) for name, path in paths.items()}
+    batcher, reloading = Batcher(max_queue), asyncio.Lock()
+
+    async def authorise(given: HTTPAuthorizationCredentials | None = _BEARER) -> None:
+        if not (given and secrets.compare_digest(given.credentials.encode(), str(key).encode())):
+            raise HTTPException(
+                401, "Send the key as 'Authorization: Bearer KEY'.", {"WWW-Authenticate": "Bearer"}
+            )
+
+    def named(name: str) -> LoraEnsemble:
+        if name not in ensembles:
+            raise HTTPException(404, f"There is no ensemble {name[:60]!r}; there is {listed(ensembles)}.")
+        return ensembles[name]
+
+    def described(name: str) -> Served:
+        ensemble = ensembles[name]
+        why, max_error = (
+            ensemble.why_no_confidence(**settings),
+            ensemble.threshold.max_error if ensemble.threshold else None,
+        )
+        return Served(name=name, members=len(ensemble.members), why_no_confidence=why, max_error=max_error)
+
+    routes = APIRouter(dependencies=[Depends(authorise)] if key else [])
+
+    @routes.post("/predict")
+    async def predict(request: Request) -> Reply:
+        """Answer prompts, in order."""
+        ensemble = named(request.ensemble or next(iter(ensembles)))
+        examples = read_examples(request.model_dump()["prompts"], labelled=False)
+        own = request.model_dump(include={"choices", "max_new_tokens"}, exclude_none=True)
+        predictions = await batcher.predict(ensemble, examples, settings | own)
+        return Reply(predictions=[Answer(**p.summary(), samples=p.samples) for p in predictions])
+
+    @routes.get("/ensembles")
+    async def served() -> list[Served]:
+        return list(map(described, ensembles))
+
+    @routes.post("/ensembles/{name}/reload")
+    async def reload(name: str) -> Served:
+        """Read it from its folder again. Until that succeeds, the one in memory goes on answering."""
+        named(name)
+        async with reloading:
+            ensembles[name] = await asyncio.to_thread(load, paths[name])
+        return described(name)
+
+    app = FastAPI(title="lora-ens", redoc_url=None)
+    app.include_router(routes)
+
+    @app.get("/health")
+    async def health() -> dict[str, int]:
+        return {"queued": batcher.held}
+
+    app.add_exception_handler(LoraEnsError, _refusal)
+    app.add_exception_handler(RequestValidationError, _malformed)
+    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=max_body_bytes)
+    if not key:  # or a web page could reach the server through a name that it points at loopback
+        app.add_middleware(TrustedHostMiddleware, allowed_hosts=["localhost", "127.0.0.1", "[::1]", host])
+    return app
+
+
+def _refusal(_: Any, error: Exception) -> JSONResponse:
+    if isinstance(error, QueueFull):
+        return JSONResponse({"detail": str(error)}, 429, {"Retry-After": "1"})
+    return JSONResponse({"detail": str(error)}, 422)
+
+
+def _malformed(_: Any, error: Any) -> JSONResponse:
+    """FastAPI's own reply quotes the input, which may be large, or not be valid in JSON."""
+    first = error.errors()[0]
+    place = ascii(".".join(map(str, first["loc"])))[:100]
+    return JSONResponse({"detail": f"{place}: {first['msg']}"}, 422)

@@ -1,0 +1,49 @@
+"""The server's requests and replies, which also make its OpenAPI description."""
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from lora_ens.config import MAX_CHOICES
+
+MAX_PROMPTS = 256
+
+
+class Question(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    prompt: str
+    context: str = ""
+
+
+class Request(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", json_schema_extra={"examples": [{"prompts": ["I was charged twice."]}]}
+    )
+
+    prompts: list[str | Question] = Field(min_length=1, max_length=MAX_PROMPTS)
+    ensemble: str | None = Field(None, description="Its name. Default: the first that is served.")
+    choices: list[str] | None = Field(None, max_length=MAX_CHOICES, description="The only answers allowed.")
+    max_new_tokens: int | None = Field(None, ge=1, le=4096)
+
+
+class Answer(BaseModel):
+    answer: str
+    confidence: float | None = Field(description="The probability that it is right, if calibrated.")
+    abstain: bool | None = Field(description="Whether to pass the prompt to a person, if a threshold is set.")
+    likelihood: float
+    disagreement: float
+    votes: float
+    cut_off: bool
+    excerpt: tuple[int, int] | None = Field(description="The characters read, if the context was too long.")
+    choices: dict[str, float] | None
+    samples: list[str] = Field(description="Each member's own answer.")
+
+
+class Reply(BaseModel):
+    predictions: list[Answer]
+
+
+class Served(BaseModel):
+    name: str
+    members: int
+    why_no_confidence: str | None
+    max_error: float | None

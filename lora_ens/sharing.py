@@ -1,0 +1,41 @@
+"""Saved models on the Hugging Face Hub."""
+
+import os
+import re
+from pathlib import Path
+
+from lora_ens.errors import LoraEnsError, first_line
+
+BOOSTING_MODEL = "boosting.safetensors"
+_REPO = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+def local_folder(name: str | os.PathLike[str], revision: str | None = None) -> Path:
+    """The folder of this name, or a download of the Hub repository.
+
+    A slip in "adapters/qa" must not fetch a stranger's model, so a name is local if its first part is.
+    """
+    path = Path(name)
+    if not (isinstance(name, str) and _REPO.fullmatch(name)) or path.parent.exists():
+        return path
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=["*.json", "*.safetensors"]))
+    except Exception as error:  # the HTTP client's errors share no base class with the Hub's
+        raise LoraEnsError(
+            f"There is no folder {name}, and the Hub gave no such model: {first_line(error)}"
+        ) from error
+
+
+def upload(folder: Path, repo: str, private: bool, token: str | None) -> str:
+    """In one commit. Return the repository's address."""
+    from huggingface_hub import HfApi
+
+    try:
+        api = HfApi(token=token)
+        address = api.create_repo(repo, private=private, exist_ok=True)
+        api.upload_folder(repo_id=address.repo_id, folder_path=folder, ignore_patterns=[".*"])
+    except Exception as error:
+        raise LoraEnsError(f"Cannot push to {repo}: {first_line(error)}") from error
+    return str(address)

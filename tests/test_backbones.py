@@ -1,0 +1,148 @@
+"""Other architectures, precisions, chat templates and long contexts."""
+
+import numpy as np
+import pytest
+import torch
+from peft import PeftModel
+from test_parity import both_kinds, check_against_peft
+from tiny import (
+    ANSWERS,
+    QUESTIONS,
+    assert_same,
+    build_backbone,
+    plain_logprobs,
+    plain_tokens,
+    random_ensemble,
+    weights,
+)
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+
+from lora_ens import LoraEnsemble, LoraEnsError
+from lora_ens.examples import Example
+from lora_ens.language.backbone import Backbone
+
+CHAT = "{% for m in messages %}<|endoftext|>{{ m.role }}\n{{ m.content }}<|endoftext|>\n{% endfor %}<|endoftext|>bot\n"
+LONG = " ".join(f"Filler {n}." for n in range(150)) + " The QUOKKA sleeps here. " + "More filler. " * 100
+
+
+@both_kinds
+@pytest.mark.parametrize("kind", ["gpt_neox", "mistral", "qwen2", "qwen3"])
+def test_tiny_architectures_equal_peft(kind, activated, tmp_path):
+    backbone = Backbone(build_backbone(tmp_path / "backbone", kind))
+    check_against_peft(backbone, random_ensemble(backbone, 2, activated=activated), tmp_path / "ensemble")
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_real_backbones_equal_peft(name, tmp_path):
+    backbone = Backbone(name)
+    check_against_peft(backbone, random_ensemble(backbone, 2, activated=True, size=0.02), tmp_path, rows=3)
+
+
+def test_a_sliding_window_bounds_the_length_and_is_exact_within_it(tmp_path):
+    backbone = Backbone(build_backbone(tmp_path / "backbone", "mistral", sliding_window=200))
+    check_against_peft(backbone, random_ensemble(backbone, 2), tmp_path / "ensemble")
+    with pytest.raises(LoraEnsError, match="reads at most 200"):
+        random_ensemble(backbone).predict(["x" * 200])
+
+
+def reference(backbone, precision):
+    """Transformers' own 4-bit model, or the plain one with its weights rounded alike."""
+    if precision == "nf4":
+        config = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32
+        )
+        return AutoModelForCausalLM.from_pretrained(
+            backbone.name, quantization_config=config, device_map="cpu"
+        )
+    model = AutoModelForCausalLM.from_pretrained(backbone.name)
+    for name in backbone.layers:
+        weight = model.get_submodule(name).weight.data
+        step = weight.half().abs().amax(dim=int(not backbone.is_conv1d), keepdim=True).float() / 127
+        weight.copy_(weight.bfloat16() if precision == "bf16" else (weight.half() / step).round() * step)
+    return model
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8", "nf4"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_lower_precisions_equal_peft_and_learn(kind, precision, tmp_path):
+    name = build_backbone(
+        tmp_path / "backbone", kind, hidden_size=64, **{"intermediate_size": 64} if kind == "llama" else {}
+    )
+    backbone = Backbone(name, precision)
+    ensemble = random_ensemble(backbone, 1)
+    ensemble.save_pretrained(tmp_path / "e")
+    model, scored = (
+        PeftModel.from_pretrained(reference(backbone, precision), tmp_path / "e/seed-0").eval(),
+        ensemble.score(QUESTIONS, ANSWERS),
+    )
+    with torch.no_grad():
+        for row, p in zip(QUESTIONS, scored):
+            np.testing.assert_allclose(
+                p.token_logprobs[0], plain_logprobs(model, *plain_tokens(backbone, row)), atol=0.02
+            )
+    assert_same(scored, LoraEnsemble.from_pretrained(tmp_path / "e").score(QUESTIONS, ANSWERS))
+    full = LoraEnsemble.from_pretrained(tmp_path / "e", precision="fp32")
+    assert (
+        full.backbone.precision != backbone.precision
+        and full.score(QUESTIONS, ANSWERS)[0].likelihood != scored[0].likelihood
+    )
+    learner = LoraEnsemble(backbone, 1).fit(QUESTIONS, epochs=60, learning_rate=0.02)
+    assert [p.answer for p in learner.predict(QUESTIONS)] == ANSWERS
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_gradient_checkpointing_changes_no_weight(backbone, paged, monkeypatch):
+    monkeypatch.setattr(backbone, "paged", paged)
+    plain, saving = (
+        LoraEnsemble(backbone, 2, dropout=0.2).fit(QUESTIONS, epochs=3, gradient_checkpointing=own)
+        for own in (False, True)
+    )
+    assert not torch.equal(weights(plain, "seed-1"), weights(LoraEnsemble(backbone, 2), "seed-1"))
+    torch.testing.assert_close(weights(saving, "seed-1"), weights(plain, "seed-1"), atol=1e-5, rtol=0)
+
+
+@torch.no_grad()
+def test_a_chat_template_wraps_the_example_and_its_tokens_cannot_be_typed(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(name := build_backbone(tmp_path / "backbone", "llama"))
+    tokenizer.chat_template = CHAT
+    tokenizer.save_pretrained(name)
+    ensemble = random_ensemble(Backbone(name), 1)
+    ensemble.save_pretrained(tmp_path / "e")
+    loaded = LoraEnsemble.from_pretrained(tmp_path / "e")
+    prompt = tokenizer.encode(
+        tokenizer.apply_chat_template([{"role": "user", "content": "Mill.\nQuestion: Why?"}], tokenize=False)
+    )
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(name), tmp_path / "e/seed-0")
+    [p] = loaded.score([{"context": "Mill.", "prompt": "Why?"}], ["So"])
+    np.testing.assert_allclose(
+        p.token_logprobs[0], plain_logprobs(model, prompt, tokenizer.encode("So<|endoftext|>")), atol=1e-3
+    )
+    [typed] = loaded._encoder(loaded._roster).prompts([Example("<|endoftext|>")])
+    assert typed.adapted.count(tokenizer.eos_token_id) == 3 and p.answer == "So"
+
+
+@both_kinds
+def test_a_long_context_is_cut_to_a_visible_excerpt_alike_in_training_and_answering(gpt2, activated, caplog):
+    ensemble, row = (
+        random_ensemble(gpt2, 1, activated=activated),
+        {"context": LONG, "prompt": "quokka?", "answer": "x"},
+    )
+    short, p = ensemble.predict([QUESTIONS[0], row], max_new_tokens=3)
+    cut = row | {"context": LONG[slice(*p.excerpt)]}
+    assert short.excerpt is None and "QUOKKA" in cut["context"] and len(cut["context"]) > 900
+    assert_same([p], ensemble.predict([cut], max_new_tokens=3))
+    whole, part = (ensemble.with_members(["seed-0"]).fit([own], epochs=1) for own in (row, cut))
+    assert (
+        torch.equal(weights(whole, "seed-0"), weights(part, "seed-0"))
+        and "1 contexts are too long" in caplog.text
+    )
+    with pytest.raises(LoraEnsError, match="limit is 1,000,000"):
+        ensemble.predict([row | {"context": "x" * 1_000_001}])
+
+
+def test_forty_members(llama):
+    ensemble = LoraEnsemble(llama, 40).fit(QUESTIONS, epochs=2)
+    alone = LoraEnsemble(llama, 1, seed=39).fit(QUESTIONS, epochs=2)
+    torch.testing.assert_close(weights(ensemble, "seed-39"), weights(alone, "seed-39"), atol=1e-4, rtol=0)
+    together = ensemble.predict(QUESTIONS, max_new_tokens=3)
+    assert [p.samples[39] for p in together] == [p.answer for p in alone.predict(QUESTIONS, max_new_tokens=3)]

@@ -1,0 +1,110 @@
+"""A real server on loopback."""
+
+import shutil
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import httpx
+import pytest
+import uvicorn
+from tiny import labelled, random_ensemble
+
+from lora_ens import LoraEnsemble
+from lora_ens.language import architecture
+from lora_ens.server.app import create_app
+
+PROMPTS = [row["prompt"] for row in labelled(1000, 1064)]
+
+
+@contextmanager
+def serving(paths, key=None, max_queue=1024):
+    app = create_app(
+        paths, LoraEnsemble.from_pretrained, {"max_new_tokens": 4}, key, "127.0.0.1", 10_000, max_queue
+    )
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        ThreadPoolExecutor(1) as thread,
+        ExitStack() as stop,
+    ):
+        stop.callback(setattr, server, "should_exit", True)
+        thread.submit(server.run, [listener])
+        yield stop.enter_context(
+            httpx.Client(
+                base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", trust_env=False, timeout=60
+            )
+        )
+
+
+def ask(client, prompt, **body):
+    return client.post("/predict", json={"prompts": [prompt], **body})
+
+
+def test_sixteen_clients_get_the_librarys_answers_in_shared_batches(trained, monkeypatch):
+    expected, calls, predict = (
+        LoraEnsemble.from_pretrained(trained).predict(PROMPTS),
+        [],
+        LoraEnsemble.predict,
+    )
+    monkeypatch.setattr(
+        LoraEnsemble, "predict", lambda self, own, **s: calls.append(own) or predict(self, own, **s)
+    )
+    with serving({"qa": trained}) as client, ThreadPoolExecutor(16) as clients:
+        *replies, bad = clients.map(lambda prompt: ask(client, prompt), [*PROMPTS, "x" * 2000])
+        assert "/predict" in client.get("/openapi.json").json()["paths"]
+    answers = [reply.json()["predictions"][0] for reply in replies]
+    assert [(own["answer"], own["samples"]) for own in answers] == [(p.answer, p.samples) for p in expected]
+    assert [own["confidence"] for own in answers] == pytest.approx([p.confidence for p in expected], abs=1e-3)
+    assert max(map(len, calls)) > 1 and bad.status_code == 422 and "too long" in bad.text
+
+
+def test_reloading_drops_no_request_and_loads_no_backbone(trained, llama, tmp_path, monkeypatch):
+    shutil.copytree(trained, tmp_path / "b")
+    loads, load = [], architecture.load
+    monkeypatch.setattr(architecture, "load", lambda *given: loads.append(given) or load(*given))
+    with serving({"a": trained, "b": tmp_path / "b"}) as client, ThreadPoolExecutor(4) as clients:
+        random_ensemble(llama, 3).save_pretrained(tmp_path / "b")
+        replies = clients.map(lambda prompt: ask(client, prompt, ensemble="b"), PROMPTS)
+        assert client.post("/ensembles/b/reload").json()["members"] == 3
+        assert {len(reply.json()["predictions"][0]["samples"]) for reply in replies} <= {2, 3}
+        shutil.rmtree(tmp_path / "b" / "seed-1")
+        assert client.post("/ensembles/b/reload").status_code == 422
+        assert [own["members"] for own in client.get("/ensembles").json()] == [2, 3]
+        assert ask(client, "a", ensemble="b", choices=["y", "n"]).json()["predictions"][0]["answer"] in "yn"
+    assert len(loads) <= 1
+
+
+def test_limits_and_bad_requests(trained, monkeypatch):
+    started, release, predict = threading.Event(), threading.Event(), LoraEnsemble.predict
+    monkeypatch.setattr(
+        LoraEnsemble, "predict", lambda *a, **s: (started.set(), release.wait(30), predict(*a, **s))[2]
+    )
+    with serving({"qa": trained}, max_queue=1) as client, ThreadPoolExecutor(1) as other:
+        first = other.submit(ask, client, "a")
+        started.wait(30)
+        assert ask(client, "b").status_code == 429
+        release.set()
+        assert first.result().status_code == ask(client, "b").status_code == 200
+        assert ask(client, "x" * 20_000).status_code == 413
+        assert client.post("/predict", content=iter([b" " * 6000] * 2)).status_code == 413
+        assert ask(client, "a", ensemble="other").status_code == 404
+        assert {
+            ask(client, "").status_code,
+            ask(client, "a", top_k=1).status_code,
+            ask(client, 7).status_code,
+        } == {422}
+        broken = client.post(
+            "/predict", content=b'{"prompts": ["\\ud800"]}', headers={"content-type": "application/json"}
+        )
+        assert broken.status_code == 422
+        assert client.get("/ensembles", headers={"host": "elsewhere.example"}).status_code == 400
+
+
+def test_a_key_guards_every_route_that_uses_the_model(trained):
+    with serving({"qa": trained}, key="k" * 16) as client:
+        for key, status in (("wrong", 401), ("k" * 16, 200)):
+            client.headers["authorization"] = f"Bearer {key}"
+            replies = ask(client, "a"), client.get("/ensembles"), client.post("/ensembles/qa/reload")
+            assert {reply.status_code for reply in replies} == {status}
