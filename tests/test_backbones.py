@@ -21,7 +21,8 @@ from lora_ens import LoraEnsemble, LoraEnsError
 from lora_ens.examples import Example
 from lora_ens.language.backbone import Backbone
 
-CHAT = "{% for m in messages %}<|endoftext|>{{ m.role }}\n{{ m.content }}<|endoftext|>\n{% endfor %}<|endoftext|>bot\n"
+CHAT = "{% for m in messages %}<|endoftext|>{{ m.role }}\n{{ m.content }}<|endoftext|>\n"
+CHAT += "{% endfor %}<|endoftext|>bot\n"
 LONG = " ".join(f"Filler {n}." for n in range(150)) + " The QUOKKA sleeps here. " + "More filler. " * 100
 
 
@@ -86,7 +87,7 @@ def test_lower_precisions_equal_peft_and_learn(kind, precision, tmp_path):
         full.backbone.precision != backbone.precision
         and full.score(QUESTIONS, ANSWERS)[0].likelihood != scored[0].likelihood
     )
-    learner = LoraEnsemble(backbone, 1).fit(QUESTIONS, epochs=60, learning_rate=0.02)
+    learner = LoraEnsemble(backbone, 1).fit(QUESTIONS, epochs=40, learning_rate=0.02)
     assert [p.answer for p in learner.predict(QUESTIONS)] == ANSWERS
 
 

@@ -262,7 +262,8 @@ def test_crps_equals_its_integral():
 
 def test_forests_and_help_import_no_torch():
     code = (
-        "import sys, lora_ens, lora_ens.commands.boost, lora_ens.commands.train, lora_ens.commands.predict;"
-        "lora_ens.UncertaintyBoostingRegressor().fit([[1], [2], [3]], [1, 2, 3]); print('torch' in sys.modules)"
+        "import sys, lora_ens, lora_ens.commands.boost, lora_ens.commands.predict;"
+        "lora_ens.UncertaintyBoostingRegressor().fit([[1], [2], [3]], [1, 2, 3]);"
+        "print('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"

@@ -54,7 +54,7 @@ def test_a_calibration_belongs_to_one_ensemble_as_it_stood(calibrated, llama, tm
 
 
 def test_too_few_right_answers_give_no_confidence_and_say_why(gpt2, caplog):
-    ensemble = random_ensemble(gpt2).fit(QUESTIONS, epochs=1, validation=QUESTIONS)
+    ensemble = random_ensemble(gpt2).fit(QUESTIONS[:2], epochs=1, validation=QUESTIONS)
     assert confidence(ensemble) is None and "found 0 right" in caplog.text
     with pytest.raises(LoraEnsError, match="at least 10 right and 10 wrong"):
         ensemble.calibrate(QUESTIONS)

@@ -82,6 +82,11 @@ def test_a_prompt_on_the_command_line_stays_text(cli, text):
     assert asked["choices"] == pytest.approx(expected.choices)
 
 
+@pytest.mark.parametrize("choices", ["yes,no,0.50", "'[yes, no, 0.50]'"])
+def test_choices_stay_text_and_a_switch_needs_no_value(cli, choices):
+    assert list(cli(f"ask --json qa 'a 1' --choices {choices}")["choices"]) == ["yes", "no", "0.50"]
+
+
 def test_predict_resumes(cli, monkeypatch):
     cli("predict qa qa.csv --out whole.csv")
     sizes, original = [], LoraEnsemble.predict

@@ -37,7 +37,7 @@ def test_real_transcripts(shared_data):
 
 
 def write_corpus(folder, subjects=60):
-    """The lower the MMSE, the more fillers and prompting, and the lower the tone."""
+    """The lower the MMSE, the more fillers and prompting, and the lower and noisier the tone."""
     random, listed = np.random.default_rng(0), {"cc": [], "cd": [], "": []}
     for number in range(subjects):
         mmse, name = int(random.integers(10, 31)), f"S{number:03}"
@@ -56,7 +56,7 @@ def write_corpus(folder, subjects=60):
         )
         with wave.open(str(part / "Full_wave_enhanced_audio" / kind / f"{name}.wav"), "wb") as audio:
             audio.setparams((1, 2, 8000, 0, "NONE", ""))
-            tone = 8000 * np.sin(np.arange(4000) * mmse / 100) + random.normal(0, 300, 4000)
+            tone = 8000 * np.sin(np.arange(4000) * mmse / 100) + random.normal(0, 200_000 / mmse**2, 4000)
             audio.writeframes(tone.astype("<i2").tobytes())
         listed[kind].append(f"{name}   ;70; female ;{'1;' * (not kind)} {'NA' if number == 1 else mmse}\n")
     for kind, lines in listed.items():

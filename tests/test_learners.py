@@ -89,7 +89,7 @@ def test_text_columns_share_one_backbone_and_another_is_refused(tmp_path, monkey
     learners = {"a": {"learner": "text", "backbone": name}, "b": {"learner": "text_head", "backbone": name}}
     model = Regressor({"a": "a", "b": "b"}, learners=learners).fit(frame, y)
     assert len(loads) == 1 and model.predict_modalities(frame)["b", "mean"].isna().sum() == 8
-    model.set_params().committee_.stages[0].learner.backbone = build_backbone(tmp_path / "other", seed=1)
+    model.committee_.stages[0].learner.backbone = build_backbone(tmp_path / "other", seed=1)
     with pytest.raises(LoraEnsError, match="differ from those it had"):
         model.predict(frame)
 

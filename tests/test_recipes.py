@@ -128,7 +128,7 @@ def test_eval_is_not_held_to_the_one_thread_that_accelerate_launch_allows(recipe
 
 
 def test_the_speed_benchmark_has_a_row_for_each_workload(recipe, gpt2, tmp_path, monkeypatch):
-    monkeypatch.setattr(speed, "_in_fresh_process", lambda job: job())
+    monkeypatch.setattr(speed, "in_fresh_process", lambda job: job())
     flags = [
         "--backbone",
         gpt2.name,

@@ -22,7 +22,7 @@ from tiny import (
 from transformers import AutoModelForCausalLM
 
 from lora_ens import LoraEnsemble, LoraEnsError
-from lora_ens.language import backbone as backbone_module
+from lora_ens.language import architecture
 from lora_ens.language.backbone import Backbone
 
 WEIGHTS = "adapter_model.safetensors"
@@ -88,7 +88,7 @@ def rewrite(path, change):
         ),
         (lambda f: rewrite(f / "ensemble.json", lambda b: b[:50]), "ensemble.json is damaged"),
         (
-            lambda f: rewrite(f / "ensemble.json", lambda b: b.replace(b'n": 1', b'n": 9', 1)),
+            lambda f: rewrite(f / "ensemble.json", lambda b: b.replace(b'n": 2', b'n": 9', 1)),
             "format version 9",
         ),
         (
@@ -135,8 +135,8 @@ def test_adapters_that_do_not_fit_are_refused(gpt2, tmp_path, shape):
 def test_a_missing_or_unsupported_backbone_is_named(tmp_path):
     with pytest.raises(LoraEnsError, match="Cannot load the backbone"):
         LoraEnsemble(tmp_path / "absent")
-    (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
-    with pytest.raises(LoraEnsError, match="architecture is 'mistral'"):
+    (tmp_path / "config.json").write_text('{"model_type": "bloom"}')
+    with pytest.raises(LoraEnsError, match="architecture is 'bloom'"):
         LoraEnsemble(tmp_path)
 
 
@@ -146,7 +146,7 @@ def test_swaps_load_no_backbone_and_equal_a_cold_load(gpt2, saved, tmp_path, mon
     ensemble = LoraEnsemble.from_pretrained(saved)
     before, view = run(ensemble), ensemble.with_members(["seed-2", "seed-0"])
     with monkeypatch.context() as patch:
-        patch.setattr(backbone_module, "_load", None)
+        patch.setattr(architecture, "load", None)
         ensemble.add_member(tmp_path / "spare" / "seed-7")
         ensemble.replace_member("seed-0", tmp_path / "spare" / "seed-8")
         ensemble.remove_member("seed-1")

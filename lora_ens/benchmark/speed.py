@@ -60,7 +60,7 @@ class Race(NamedTuple):
     ours: dict[str, Job]
 
 
-def _in_fresh_process(job: Callable[[], T]) -> T:
+def in_fresh_process(job: Callable[[], T]) -> T:
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(job).result()
 
@@ -71,7 +71,7 @@ def _races(run: SpeedRun, name: str, folder: Path) -> Iterator[Race]:
     task = load_task(Source(name, run.data if squad else None, size))
     questions = task.tuning[:size]
     logger.info("%s: training adapters to answer with.", label)
-    _in_fresh_process(partial(contenders.prepare, run.backbone, run.members, task.training, folder))
+    in_fresh_process(partial(contenders.prepare, run.backbone, run.members, task.training, folder))
 
     def peft(calls: Sequence[Sequence[Example]], sizes: Sequence[int]) -> list[Job]:
         adapter = folder / "ordinary" / "seed-0"
@@ -98,7 +98,7 @@ def _rows(run: SpeedRun, race: Race) -> Iterator[list[Cell]]:
     logger.info("Timing: %s.", "; ".join(race.ours))
     jobs = [*race.peft, *race.ours.values()]
     timings = []
-    for own in zip(*([_in_fresh_process(job) for job in jobs] for _ in range(run.rounds))):
+    for own in zip(*([in_fresh_process(job) for job in jobs] for _ in range(run.rounds))):
         seconds, megabytes = median(t.seconds for t in own), median(t.megabytes for t in own)
         timings.append(Timing(seconds, megabytes, own[0].answer_tokens))
     peft = timings[0]

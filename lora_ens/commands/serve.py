@@ -23,7 +23,7 @@ class Serve(Settings):
 
     Args:
         ensemble: Its folder or Hub id. It goes by its last part, or by NAME if given as NAME=folder.
-        also: Further ensembles, such as [adapters/b, adapters/c]. Those of one backbone share it.
+        also: Further ensembles, such as adapters/b,adapters/c. Those of one backbone share it.
         host: The address to listen on. Any but loopback needs a key in LORA_ENS_API_KEY.
         port: The port; 0 takes a free one.
         max_body_bytes: A larger request gets 413.

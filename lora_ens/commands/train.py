@@ -27,9 +27,9 @@ class Train(Settings):
         members: How many adapters to train.
         seed: The first member's seed.
         match: What counts as the same answer: exact (the default), squad, numeric, or an F1 threshold.
-        choices: The only answers allowed, for classification: a list, or auto for those in the table.
+        choices: The only answers allowed, for classification: such as yes,no, or auto for those in the table.
         validation: What to calibrate on: auto, a share of the examples, a table, or none.
-        log_with: Accelerate's trackers, such as [tensorboard].
+        log_with: Accelerate's trackers, such as tensorboard.
         push_to_hub: A Hub repository to upload the ensemble to. A new one is private.
     """
 

@@ -129,7 +129,9 @@ class LoraEnsemble:
             }
             with TemporaryDirectory() as folder:
                 storage.save(Path(folder), replace(manifest, source=source or None), self._roster.members)
-                Path(folder, CARD).write_text(card(manifest, repo_id), encoding="utf-8")
+                Path(folder, CARD).write_text(
+                    card(trust.in_force(manifest, self._conditions({})), repo_id), encoding="utf-8"
+                )
                 return sharing.upload(Path(folder), repo_id, private, token)
 
         return processes.on_main(push)
@@ -148,8 +150,9 @@ class LoraEnsemble:
 
     @property
     def threshold(self) -> Threshold | None:
-        """What `calibrate` found for its `max_error`."""
-        return self._manifest.threshold
+        """What `calibrate` found for its `max_error`, unless the members have changed since."""
+        found = self._manifest.threshold
+        return found if found and found.conditions["members"] == self._roster.checksum else None
 
     def require_room(self, path: PathLike) -> None:
         """Raise now what `save_pretrained(path)` would raise after a long `fit`."""

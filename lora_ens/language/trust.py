@@ -24,12 +24,19 @@ def changed(saved: Conditions, now: Conditions) -> list[str]:
     return [name for name, value in now.items() if saved.get(name) != value]
 
 
+def in_force(manifest: Manifest, now: Conditions) -> Manifest:
+    """Without a calibration or threshold that was learned under other conditions."""
+    parts = {"calibration": manifest.calibration, "threshold": manifest.threshold}
+    void: dict[str, Any] = {name: None for name, own in parts.items() if own and changed(own.conditions, now)}
+    return replace(manifest, **void)
+
+
 def with_trust(predictions: list[Prediction], manifest: Manifest, now: Conditions) -> list[Prediction]:
-    """With `confidence` and `abstain`, if they were learned under the conditions that hold now."""
-    calibration, threshold = manifest.calibration, manifest.threshold
-    if calibration and not changed(calibration.conditions, now):
+    """With `confidence` and `abstain`, where they apply."""
+    manifest = in_force(manifest, now)
+    if calibration := manifest.calibration:
         predictions = list(map(calibration.apply, predictions))
-    if threshold and not changed(threshold.conditions, now):
+    if threshold := manifest.threshold:
         predictions = [replace(p, abstain=threshold.abstains(p)) for p in predictions]
     return predictions
 
@@ -39,7 +46,7 @@ def untrained(examples: Sequence[Example], manifest: Manifest) -> list[Example]:
     fresh = [examples[index] for index in unseen(examples, manifest.seen)]
     if not fresh:
         raise CannotCalibrate(
-            f"The members were trained on all {len(examples):,} of these examples. Give new ones."
+            f"The members were trained on all {len(examples):,} examples, so those can show nothing."
         )
     if len(fresh) < len(examples):
         logger.warning(
@@ -72,9 +79,7 @@ def with_threshold(
     `likelihood`, which needs no fitting.
     """
     examples = list({mark(example): example for example in examples}.values())  # a copy is no new evidence
-    calibration = manifest.calibration
-    if calibration and changed(calibration.conditions, now):
-        calibration = None
+    calibration = in_force(manifest, now).calibration
     new = unseen(examples, calibration.seen) if calibration and calibration.seen else []
     score: Score = "confidence" if 2 * len(new) > len(examples) else "likelihood"
     if score == "confidence":

@@ -1,10 +1,13 @@
 """The server's requests and replies, which also make its OpenAPI description."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from lora_ens.config import MAX_CHOICES
 
 MAX_PROMPTS = 256
+MAX_SCORINGS = 16_384  # prompts times choices
 
 
 class Question(BaseModel):
@@ -23,6 +26,12 @@ class Request(BaseModel):
     ensemble: str | None = Field(None, description="Its name. Default: the first that is served.")
     choices: list[str] | None = Field(None, max_length=MAX_CHOICES, description="The only answers allowed.")
     max_new_tokens: int | None = Field(None, ge=1, le=4096)
+
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        if len(self.prompts) * len(self.choices or ()) > MAX_SCORINGS:
+            raise ValueError(f"prompts times choices must be at most {MAX_SCORINGS:,}")
+        return self
 
 
 class Answer(BaseModel):

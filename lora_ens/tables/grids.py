@@ -77,7 +77,7 @@ def workbook(path: Path, needs: Sequence[Need]) -> Sheet:
             if sum(part.file_size for part in archive.infolist()) > MAX_WORKBOOK_BYTES:
                 raise LoraEnsError(f"{path} unpacks to more than 1 GB. Save it as CSV.")
         with CalamineWorkbook.from_path(path) as book:
-            sheets = [book.get_sheet_by_name(name) for name in book.sheet_names]
+            sheets = [book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names]
     except (zipfile.BadZipFile, CalamineError) as error:
         raise LoraEnsError(f"{path} is not an xlsx workbook, or has a password: {error}") from error
 

@@ -1,0 +1,37 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from lora_ens.benchmark import costs
+from lora_ens.commandline import run
+from lora_ens.examples import Columns
+from lora_ens.report.table import print_tables
+
+
+@dataclass(frozen=True)
+class CostRun:
+    """What to time.
+
+    Args:
+        ensemble: A saved ensemble.
+        data: A table of labelled examples.
+        limit: How many of them to use.
+        of: interfaces or precisions.
+    """
+
+    ensemble: str
+    data: str
+    limit: int = 64
+    of: Literal["interfaces", "precisions"] = "interfaces"
+
+
+def main(plan: CostRun, columns: Columns) -> None:
+    """Time an ensemble through Python, the server and the command, or at each precision."""
+    examples = columns.read(plan.data, labelled=True)
+    if plan.of == "interfaces":
+        print_tables([costs.interfaces(plan.ensemble, examples, plan.limit)])
+    else:
+        print_tables([costs.precisions(plan.ensemble, examples[: plan.limit])])
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,37 @@
+"""What each released format version wrote still opens. The files in stored/ are never regenerated."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from lora_ens import LoraEnsemble, UncertaintyBoostingRegressor
+from lora_ens.benchmark.publish import publish
+from lora_ens.benchmark.rows import Evaluation
+
+STORED = Path(__file__).with_name("stored")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_ensembles(version, tmp_path):
+    expected = json.loads((STORED / f"ensemble-{version}.json").read_text())
+    ensemble = LoraEnsemble.from_pretrained(STORED / f"ensemble-{version}", backbone=STORED / "backbone")
+    ensemble.save_pretrained(tmp_path)
+    for own in (ensemble, LoraEnsemble.from_pretrained(tmp_path)):
+        for p, record in zip(own.predict(["a 1", "b 2"]), expected):
+            assert {name: getattr(p, name) for name in record} == pytest.approx(record, abs=1e-3)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_predictions(version, tmp_path):
+    evaluation = Evaluation.read(STORED / f"rows-{version}")
+    assert [row.prompt for row in evaluation.rows] == ["a 0", "b 1", "a 2", "b 3"]
+    assert "b 3" in publish(evaluation, tmp_path).read_text()
+
+
+def test_boosting_models(monkeypatch):
+    monkeypatch.chdir(STORED)
+    expected = json.loads(Path("boosting-1.json").read_text())
+    model = UncertaintyBoostingRegressor.from_pretrained("boosting-1")
+    np.testing.assert_allclose(model.predict_interval(expected["rows"]), expected["interval"], atol=1e-3)
