@@ -6,6 +6,7 @@ import shlex
 import shutil
 import tracemalloc
 from pathlib import Path
+from unittest.mock import Mock
 
 import huggingface_hub
 import numpy as np
@@ -17,8 +18,6 @@ from tiny import QUESTIONS, labelled, snapshot
 from lora_ens import LoraEnsemble, LoraEnsError, UncertaintyBoostingRegressor
 from lora_ens.cli import COMMANDS, main
 from lora_ens.commands import predict
-
-ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture
@@ -58,6 +57,16 @@ def test_from_a_table_to_abstention(cli, llama):
     )
     assert measured["wrong among those"]["ensemble"]["value"] <= 0.2 and Path(measured["report"]).exists()
     assert "majority class" in cli("eval adapters/qa qa.csv")
+
+
+def test_a_stopped_rerun_is_not_mistaken_for_the_finished_run_before_it(cli, llama, monkeypatch):
+    line = f"train qa.csv --backbone {llama.name} --members 1 --epochs 1 --overwrite"
+    cli(line)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(LoraEnsemble, "save_pretrained", Mock(side_effect=KeyboardInterrupt))
+        cli(f"{line} --match squad")
+    cli(f"{line} --match squad")
+    assert LoraEnsemble.from_pretrained("adapters/qa").match == "squad"
 
 
 def test_select_then_go_on_training(cli):

@@ -82,6 +82,8 @@ def test_choices_given_in_training_are_kept(llama, tmp_path):
     assert set(fixed.choices) == {"y", "n"} and fixed.confidence and free.choices is free.confidence is None
     with pytest.raises(LoraEnsError, match="'north' is not among the choices"):
         loaded.fit(QUESTIONS)
+    assert "7" in loaded.fit(QUESTIONS, choices="auto", epochs=1).predict(["a"])[0].choices
+    assert "y" in loaded.predict(["a"])[0].choices
     for bad in ("yes", ["a"], ["a", "a "], ["a", ""]):
         with pytest.raises(LoraEnsError, match="choices"):
             loaded.predict(["a"], choices=bad)

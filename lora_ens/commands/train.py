@@ -56,11 +56,6 @@ def main(
     validation: Any = {"auto": "auto", "none": None}.get(str(plan.validation), plan.validation)
     if isinstance(validation, str) and validation != "auto":
         validation = columns.read(validation, labelled=True)
-    choices = (
-        sorted({example.answers[0].strip() for example in examples})
-        if plan.choices == "auto"
-        else plan.choices
-    )
     if plan.start_from and (
         adapter != AdapterSettings() or (plan.members, plan.seed) != (Train.members, Train.seed)
     ):
@@ -83,7 +78,12 @@ def main(
         shared |= {"match": plan.match or "exact", **asdict(adapter)}
         return LoraEnsemble(plan.backbone or DEFAULT_BACKBONE, plan.members, plan.seed, **shared)
 
-    options = {"validation": validation, "choices": choices, "log_with": plan.log_with, **asdict(training)}
+    options = {
+        "validation": validation,
+        "choices": plan.choices,
+        "log_with": plan.log_with,
+        **asdict(training),
+    }
     ensemble = train_into(out, plan.overwrite, make, examples, source={"data": plan.data}, **options)
     why = ensemble.why_no_confidence()
     record = {

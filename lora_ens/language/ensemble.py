@@ -193,7 +193,8 @@ class LoraEnsemble:
             examples: A path, DataFrame, Dataset or list of dicts with prompt, answer and optional context.
             validation: What to calibrate on: "auto" or a share sets examples aside; or examples; or None.
             members: Names of the members to train. Default: all.
-            choices: The only answers allowed from now on, for classification.
+            choices: The only answers allowed from now on, for classification. "auto" adds those
+                of the examples to any that the ensemble has.
             checkpoint: A file in which to keep the run's state. The same call resumes from it.
             source: A note of where the examples came from, kept in the manifest.
             log_with: Accelerate's trackers, by name or as objects. Their files go to ./runs.
@@ -201,6 +202,8 @@ class LoraEnsemble:
         """
         train = TrainSettings().updated(**settings)
         given, same = read_examples(examples, labelled=True), matcher(self.match)
+        if isinstance(choices, str) and choices == "auto":
+            choices = sorted({*(self._manifest.choices or ()), *(own.answers[0].strip() for own in given)})
         labels = self._answer_settings({"choices": choices}).choices
         for number, example in enumerate(given if labels else (), 1):
             if not any(same(label, example.answers[0]) for label in labels or ()):

@@ -29,7 +29,8 @@ def train_into(
         if not storage.has_manifest(out):
             return True
         # Killed between the save and the removal of the checkpoint.
-        if checkpoint.exists() and run_of(checkpoint) == storage.read_manifest(out).run:
+        saved_since = checkpoint.exists() and storage.saved_at(out) >= checkpoint.stat().st_mtime_ns
+        if saved_since and run_of(checkpoint) == storage.read_manifest(out).run:
             storage.finish_save(out)
             return False
         if not overwrite:

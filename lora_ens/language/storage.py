@@ -32,6 +32,10 @@ def read_manifest(folder: Path) -> Manifest:
     return Manifest.read(_current(folder) / MANIFEST)
 
 
+def saved_at(folder: Path) -> int:
+    return (_current(folder) / MANIFEST).stat().st_mtime_ns
+
+
 def load(folder: Path) -> tuple[Manifest, list[Member]]:
     if not has_manifest(folder):
         return _load_adapters(folder)

@@ -28,6 +28,7 @@ _DATE = re.compile(
 
 def _number(text: str, mark: str) -> float | None:
     text = text.translate(_TIDY).strip("$€£¥% ")
+    text = {"true": "1", "false": "0"}.get(text.lower(), text)
     if not _NUMBER[mark].fullmatch(text):
         return None
     return float(re.sub("[, ']" if mark == "." else "[. ']", "", text).replace(",", "."))
