@@ -14,7 +14,8 @@ from lora_ens.prediction import Prediction
 from lora_ens.seen import remember
 from lora_ens.uncertainty import Array
 
-MIN_OF_EACH_OUTCOME = 10
+MIN_OF_EACH_OUTCOME = 5
+ENOUGH_FOR_ALL_MEASURES = 30  # of each outcome; with fewer, only likelihood is used
 # A saved calibrator names its own measures, so this list can change without touching stored ensembles.
 CALIBRATED_MEASURES = (
     "likelihood",
@@ -50,9 +51,7 @@ class Calibrator:
     intercept: float
 
     @classmethod
-    def fit(
-        cls, answers: Sequence[Judged], right: Sequence[bool], names: Sequence[str] = CALIBRATED_MEASURES
-    ) -> "Calibrator":
+    def fit(cls, answers: Sequence[Judged], right: Sequence[bool], names: Sequence[str] = ()) -> "Calibrator":
         from sklearn.linear_model import LogisticRegression
         from sklearn.preprocessing import StandardScaler
 
@@ -64,6 +63,9 @@ class Calibrator:
                 f"Calibration needs at least {MIN_OF_EACH_OUTCOME} right and {MIN_OF_EACH_OUTCOME} wrong "
                 f"answers to learn from, and found {hits} right and {misses} wrong."
             )
+        names = names or (
+            CALIBRATED_MEASURES if min(hits, misses) >= ENOUGH_FOR_ALL_MEASURES else ["likelihood"]
+        )
         # Rounding keeps the scaler from blowing up a measure that is constant but for float noise.
         features = _features(answers, names).round(5)
         scaler = StandardScaler().fit(features)
@@ -112,7 +114,7 @@ class Calibration:
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> "Calibration":
         members = [member and Calibrator(**member) for member in saved["members"]]
-        nested = {
+        nested: dict[str, Any] = {
             "ensemble": Calibrator(**saved["ensemble"]),
             "members": members,
             "conditions": dict(saved["conditions"]),

@@ -1,5 +1,6 @@
 """What commands and recipes share: flags and YAML from settings, logging, and errors without a traceback."""
 
+import io
 import json
 import logging
 import os
@@ -64,6 +65,8 @@ def run(main: Callable[..., None], prog: str | None = None, argv: Sequence[str] 
     logging.basicConfig(format="%(message)s")
     first_process = os.environ.get("RANK", "0") == "0"
     logging.getLogger("lora_ens").setLevel(logging.INFO if first_process else logging.ERROR)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -56,7 +56,7 @@ class Prediction:
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> "Prediction":
-        nested = {
+        nested: dict[str, Any] = {
             "token_logprobs": np.array(record["token_logprobs"]),
             "token_measures": {name: np.array(values) for name, values in record["token_measures"].items()},
             "drafts": [cls.from_dict(draft) for draft in record["drafts"]],

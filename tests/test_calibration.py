@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tiny import QUESTIONS, random_ensemble
 
 from lora_ens import LoraEnsemble, LoraEnsError, metrics
-from lora_ens.calibration import Calibrator
+from lora_ens.calibration import CALIBRATED_MEASURES, Calibrator
 from lora_ens.examples import Example, split_validation
 
 
@@ -56,7 +56,7 @@ def test_a_calibration_belongs_to_one_ensemble_as_it_stood(calibrated, llama, tm
 def test_too_few_right_answers_give_no_confidence_and_say_why(gpt2, caplog):
     ensemble = random_ensemble(gpt2).fit(QUESTIONS[:2], epochs=1, validation=QUESTIONS)
     assert confidence(ensemble) is None and "found 0 right" in caplog.text
-    with pytest.raises(LoraEnsError, match="at least 10 right and 10 wrong"):
+    with pytest.raises(LoraEnsError, match="at least 5 right and 5 wrong"):
         ensemble.calibrate(QUESTIONS)
 
 
@@ -79,3 +79,12 @@ def test_validation_shares_no_context_or_prompt_with_training(count, distinct, c
     kept, held_out = split_validation(examples, "auto")
     assert len(kept) + len(held_out) == count and (not held_out or 30 <= len(held_out) <= count / 5)
     assert not {examples[n].group.split()[1] for n in kept} & {e.group.split()[1] for e in held_out}
+
+
+@pytest.mark.parametrize(("wrong", "measures"), [(5, 1), (29, 1), (30, len(CALIBRATED_MEASURES))])
+def test_few_wrong_answers_are_calibrated_on_likelihood_alone(wrong, measures):
+    answers = [
+        SimpleNamespace(cut_off=False, measures=dict.fromkeys(CALIBRATED_MEASURES, n / 99)) for n in range(99)
+    ]
+    weights = Calibrator.fit(answers, [n >= wrong for n in range(99)]).weights
+    assert len(weights) == measures and weights["likelihood"] > 0

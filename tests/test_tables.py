@@ -39,6 +39,7 @@ def frame_of(path, content, encoding="utf-8", **spelling):
     [
         "dose,place\n1234.5,Café\n-0.25,Élan\n,NA\n",
         "Survey;;\r\n\r\nDOSE;Place;\r\n1234,5;Café;\r\n;;\r\n-0,25;Élan;\r\nn/a;NA;\r\n",
+        "dose,place\n1234.5,Café\n(0.25),Élan\n-,NA\n",
         "dose;place\n1.234,5;Café\n-,25;Élan\n?;NA",
         'Dose\ndose,place\n"1,234.50",Café\n-2.5e-001,Élan\nNA,NA\n',
         "dose\tplace\n1 234,5 €\tCafé\n-0,25 €\tÉlan\n\tNA\n",

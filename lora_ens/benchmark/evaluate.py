@@ -90,7 +90,7 @@ def evaluate(folder: Path, run: EvalRun) -> Evaluation:
         raise DataUnavailable(f"Its data is too small to have a {run.part} part.")
     ensemble = LoraEnsemble.from_pretrained(folder)
     ensemble = ensemble.with_members(ensemble.members[: run.members])
-    settings = {"choose": run.choose, "seed": run.seed, "batch_tokens": run.batch_tokens}
+    settings: dict = {"choose": run.choose, "seed": run.seed, "batch_tokens": run.batch_tokens}
     if (why := ensemble.why_no_confidence(**settings)) and task.calibration:
         logger.info("Calibrating for this evaluation. %s", why)
         try:

@@ -67,10 +67,10 @@ class Committee:
     def _fusion(self, present: np.ndarray) -> tuple[Codes, Fusion]:
         """Fitted on the training rows that had these modalities. If too few did, the rarest is left out."""
         known = np.isfinite(self._held_out.mean)
-        used = sorted(np.flatnonzero(present), key=lambda stage: -known[:, stage].sum())
+        used = sorted(np.flatnonzero(present).tolist(), key=lambda stage: -known[:, stage].sum())
         while True:
             rows = known[:, used].all(axis=1)
-            enough = len(used) <= 1 or rows.sum() >= min(MIN_SHARED_ROWS, len(rows) / 2)
+            enough = len(used) <= 1 or rows.sum() >= min(MIN_SHARED_ROWS, len(known) / 2)
             if enough and len(np.unique(self.groups[rows])) > 1:
                 break
             used.pop()

@@ -59,7 +59,7 @@ def _fit_blend(rule: Rule, parts: Normal, y: Array, groups: Codes) -> tuple[floa
     x = np.column_stack([offsets, by_precision])
     coefficients = nnls(x, y - centre)[0]
     return centre, coefficients * _credence(
-        x @ coefficients, y - centre, groups, np.count_nonzero(coefficients)
+        x @ coefficients, y - centre, groups, int(np.count_nonzero(coefficients))
     )
 
 

@@ -169,12 +169,12 @@ class UncertaintyBoostingRegressor(RegressorMixin, BaseEstimator):
 
     @classmethod
     def from_pretrained(cls, path: str | os.PathLike[str]) -> Self:
-        settings, *fitted = storage.load(sharing.local_folder(path))
-        return cls(**settings)._fitted(*fitted)
+        settings, committee, columns, kinds = storage.load(sharing.local_folder(path))
+        return cls(**settings)._fitted(committee, columns, kinds)
 
     def _fitted(self, committee: Committee, columns: Sequence[Any], kinds: list[str]) -> Self:
         self.committee_, self.n_features_in_, self.kinds_ = committee, len(columns), kinds
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if _is_named(columns):
             self.feature_names_in_ = np.array(columns, object)
         return self

@@ -21,7 +21,7 @@ def _steps(frame: pd.DataFrame) -> tuple[pd.DataFrame, list[int]]:
     steps: list[dict[str, Any]] = []
     lengths = []
     for row, cells in zip(frame.index, frame.itertuples(index=False)):
-        own = [[] if is_gap(cell) else cell for cell in cells]
+        own: list[Any] = [[] if is_gap(cell) else cell for cell in cells]
         if not all(isinstance(cell, list | tuple | np.ndarray) and len(cell) <= MAX_STEPS for cell in own):
             raise LoraEnsError(
                 f"Row {row + 1} of a sequence column must be a list of at most {MAX_STEPS:,} steps."

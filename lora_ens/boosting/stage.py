@@ -68,7 +68,7 @@ class Stage:
 
 
 def _present(frame: pd.DataFrame) -> NDArray[np.bool_]:
-    return ~gaps(frame).all(axis=1)
+    return np.logical_not(gaps(frame).all(axis=1))
 
 
 def _calibrated(spread: Array, raw: Normal) -> Normal:

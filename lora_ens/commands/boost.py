@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from lora_ens.commands.output import Output
 from lora_ens.config import Settings, Spelling
-from lora_ens.errors import LoraEnsError
+from lora_ens.errors import LoraEnsError, listed
 from lora_ens.files import locked
 from lora_ens.sharing import BOOSTING_MODEL
 from lora_ens.tables.reading import open_table
@@ -56,6 +56,7 @@ class Boost(Settings):
 
 def _read(plan: Boost, target: str, spelling: Spelling) -> tuple["pd.DataFrame", dict[str, list[str]]]:
     from lora_ens.boosting.catalogue import suited_to
+    from lora_ens.boosting.features import kind_of
     from lora_ens.commands.regression import frame_of
 
     modalities = {name: [own] if isinstance(own, str) else own for name, own in plan.modalities.items()}
@@ -72,6 +73,10 @@ def _read(plan: Boost, target: str, spelling: Spelling) -> tuple["pd.DataFrame",
         ]
     kinds = {name: "category" if Need(plan.categories).among([name]) else None for name in inputs}
     frame = frame_of(sheet, roles | kinds, spelling)
+    if words := [
+        name for name in kinds if kind_of(frame[name]) == "category" and suited_to(frame[name]) == "forest"
+    ]:
+        logger.info("Read as categories: %s.", listed(words))
     if missing := int(frame[target].isna().sum()):
         logger.warning("Leaving out %d rows that have no %s.", missing, target)
     for name in () if modalities else inputs:

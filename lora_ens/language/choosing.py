@@ -1,15 +1,42 @@
-"""A prediction among fixed choices, from each choice's scores."""
+"""Answering from fixed choices."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from scipy.special import softmax
 
+from lora_ens.config import AnswerSettings
+from lora_ens.errors import LoraEnsError, listed
+from lora_ens.examples import Example, grouped
+from lora_ens.matching import Same, is_right
 from lora_ens.prediction import Prediction
 from lora_ens.uncertainty import Evidence, measure_all
 
+logger = logging.getLogger(__name__)
+
 Scored = tuple[Prediction, Evidence]
+
+
+def choices_for(
+    examples: Sequence[Example], wish: Any, saved: list[str] | None, same: Same
+) -> list[str] | None:
+    """The choices that an ensemble has after training on these examples."""
+    if isinstance(wish, str) and wish == "auto":
+        wish = sorted({*(saved or ()), *(example.answers[0].strip() for example in examples)})
+        for alike in grouped(wish, str.casefold):
+            if len(alike) > 1:
+                logger.warning("%s differ only in case, and will be separate choices.", listed(alike))
+    choices = saved if wish is None else AnswerSettings(choices=wish).choices or None
+    for number, example in enumerate(examples if choices else (), 1):
+        if not is_right(same, example.answers[0], choices or ()):
+            raise LoraEnsError(
+                f"Example {number}'s answer {example.answers[0]!r} is not among the choices. "
+                "Correct it, or set choices to auto to add it."
+            )
+    return choices
 
 
 def among(choices: Sequence[str], scored: Sequence[Scored]) -> Prediction:

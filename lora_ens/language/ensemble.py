@@ -30,6 +30,7 @@ from lora_ens.language import fitting, processes, storage, trust
 from lora_ens.language.answering import Answering
 from lora_ens.language.backbone import Backbone, load_backbone, shared_backbone
 from lora_ens.language.card import CARD, card
+from lora_ens.language.choosing import choices_for
 from lora_ens.language.gathering import gather
 from lora_ens.language.manifest import Manifest
 from lora_ens.language.member import Member
@@ -201,15 +202,8 @@ class LoraEnsemble:
             **settings: Fields of `TrainSettings`.
         """
         train = TrainSettings().updated(**settings)
-        given, same = read_examples(examples, labelled=True), matcher(self.match)
-        if isinstance(choices, str) and choices == "auto":
-            choices = sorted({*(self._manifest.choices or ()), *(own.answers[0].strip() for own in given)})
-        labels = self._answer_settings({"choices": choices}).choices
-        for number, example in enumerate(given if labels else (), 1):
-            if not any(same(label, example.answers[0]) for label in labels or ()):
-                raise LoraEnsError(
-                    f"Example {number}'s answer {example.answers[0]!r} is not among the choices."
-                )
+        given = read_examples(examples, labelled=True)
+        labels = choices_for(given, choices, self._manifest.choices, matcher(self.match))
         source = source or ({"data": str(examples)} if isinstance(examples, str | os.PathLike) else None)
         manifest = replace(self._manifest, choices=labels, source=source)
         with processes.tracked(log_with, asdict(train)) as accelerator:

@@ -136,9 +136,9 @@ class Trainer:
                     nodes = lane.add_answer(self.prompts[index].adapted, self.answers[index])
                     wanted += [(member, lane, node, token) for node, token in zip(nodes, self.answers[index])]
         dropout = {
-            index: (member.dropout, seed_for(member.name, number, part[0].indices))
+            index: (learner.dropout, seed_for(learner.name, number, part[0].indices))
             for index, part in shares
-            if (member := self.stack.members[index]).dropout
+            if (learner := self.stack.members[index]).dropout
         }
         read(self.backbone, self.stack, trees, dropout, self.settings.gradient_checkpointing)
         states = torch.stack([lane.states[node] for _, lane, node, _ in wanted])

@@ -16,7 +16,9 @@ from lora_ens.tables.reading import open_table
 from lora_ens.tables.sheet import Need, Sheet, plain
 
 GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "."}
-MOSTLY = 0.8  # a column with this share of numbers or dates is one of them, and its other cells are faults
+MOSTLY = (
+    0.5  # a column with over this share of numbers or dates is one of them, and its other cells are faults
+)
 
 _DIGITS = r"[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{0} ']\d{{3}})+)(?:[{1}]\d*)?|[{1}]\d+)(?:[eE][-+]?\d+)?"
 _NUMBER = {".": re.compile(_DIGITS.format(",", ".")), ",": re.compile(_DIGITS.format(".", ","))}
@@ -28,6 +30,7 @@ _DATE = re.compile(
 
 def _number(text: str, mark: str) -> float | None:
     text = text.translate(_TIDY).strip("$€£¥% ")
+    text = re.sub(r"^\((.+)\)$|^(.+)-$", r"-\1\2", text)  # as accountants write negatives
     text = {"true": "1", "false": "0"}.get(text.lower(), text)
     if not _NUMBER[mark].fullmatch(text):
         return None
@@ -54,7 +57,7 @@ class _Column:
             found = sum(
                 cell in texts if isinstance(cell, str) else hasattr(cell, attribute) for cell in cells
             )
-            if found >= MOSTLY * len(cells):
+            if found > MOSTLY * len(cells) or not cells:
                 return kind
         return "category"
 
@@ -77,7 +80,9 @@ class _Column:
                 else min(self.readings.values(), key=lambda r: [*r.values()].count(None))
             )
             text = next(text for text, value in own.items() if value is None)
-            raise self._refuse(text, "which is not a number like the others. Correct it or leave it empty.")
+            raise self._refuse(
+                text, "which is not a number like the others. Correct it, or pass --categories."
+            )
         if len(marks) > 1 and not shown and self.readings["."] != self.readings[","]:
             text = next(
                 text for text, value in self.readings["."].items() if value != self.readings[","][text]

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.tables.reading import text_opener
@@ -48,7 +49,7 @@ def read_transcript(path: Path) -> Transcript:
             chat = pylangacq.CHAT.from_strs([file.read()], strict=False, mor_tier=None, gra_tier=None)
     except (OSError, ValueError) as error:
         raise LoraEnsError(f"Cannot read the transcript {path}: {first_line(error)}") from error
-    utterances = [utterance for utterance in chat.utterances() if utterance.participant]
+    utterances: list[Any] = [utterance for utterance in chat.utterances() if utterance.participant]
     if not utterances:
         raise LoraEnsError(f"{path} holds no utterance. It must be a CHAT transcript.")
     roles = {person.code: person.role for person in chat.participants()}

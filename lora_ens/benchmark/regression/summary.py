@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -18,7 +19,7 @@ SIGMAS = (1, 2, 3)
 PAPER_ENSEMBLES = (VANILLA, UA, UA_WEIGHTED)
 
 
-def _spread(values: Sequence[float]) -> str:
+def _spread(values: Sequence[Any]) -> str:
     return f"{np.mean(values):.2f} ± {np.std(values):.2f}"
 
 
@@ -56,8 +57,14 @@ def scores(title: str, note: str, results: Results, control: str) -> Table:
 def beside_paper(title: str, note: str, columns: Mapping[str, Results], paper: Mapping[str, str]) -> Table:
     """RMSE as the paper gives it: mean and standard deviation over the splits."""
     rows: list[list[Cell]] = [
-        [name, paper.get(name, "")]
-        + [_spread([np.sqrt(np.mean((o.y - o.mean) ** 2)) for o in own[name]]) for own in columns.values()]
+        [
+            name,
+            paper.get(name, ""),
+            *(
+                _spread([np.sqrt(np.mean((o.y - o.mean) ** 2)) for o in own[name]])
+                for own in columns.values()
+            ),
+        ]
         for name in next(iter(columns.values()))
     ]
     return Table(title, note, ["RMSE", "paper", *columns], rows)
