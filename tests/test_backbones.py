@@ -19,7 +19,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from lora_ens import LoraEnsemble, LoraEnsError
 from lora_ens.examples import Example
+from lora_ens.language import training
 from lora_ens.language.backbone import Backbone
+from lora_ens.language.forward import Contexts
 
 CHAT = "{% for m in messages %}<|endoftext|>{{ m.role }}\n{{ m.content }}<|endoftext|>\n"
 CHAT += "{% endfor %}<|endoftext|>bot\n"
@@ -147,3 +149,35 @@ def test_forty_members(llama):
     torch.testing.assert_close(weights(ensemble, "seed-39"), weights(alone, "seed-39"), atol=1e-4, rtol=0)
     together = ensemble.predict(QUESTIONS, max_new_tokens=3)
     assert [p.samples[39] for p in together] == [p.answer for p in alone.predict(QUESTIONS, max_new_tokens=3)]
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_bf16_arithmetic_trains_and_stays_near_fp32(backbone, paged, monkeypatch):
+    ensemble = random_ensemble(backbone, activated=True)
+    full = ensemble.score(QUESTIONS, ANSWERS)
+    monkeypatch.setattr(backbone, "paged", paged)
+    monkeypatch.setattr(backbone, "dtype", torch.bfloat16)
+    gaps = [
+        np.abs(a.token_logprobs - b.token_logprobs).mean()
+        for a, b in zip(full, ensemble.score(QUESTIONS, ANSWERS))
+    ]
+    assert 0 < np.mean(gaps) < 0.1
+    after = ensemble.fit(QUESTIONS, gradient_checkpointing=True, learning_rate=0.01).score(QUESTIONS, ANSWERS)
+    assert sum(a.measures["log_likelihood"] - b.measures["log_likelihood"] for a, b in zip(after, full)) > 0
+
+
+def test_settings_bound_what_training_holds(gpt2, monkeypatch):
+    held, passes, read = [], [], training.read
+
+    def spy(backbone, stack, trees, *rest):
+        passes.append(sum(tree.unread for tree in trees))
+        read(backbone, stack, trees, *rest)
+
+    monkeypatch.setattr(training, "read", spy)
+    hold = Contexts.hold
+    monkeypatch.setattr(
+        Contexts, "hold", lambda self, own: (held.append(sum(map(len, own))), hold(self, own))
+    )
+    rows = [{"context": f"Passage number {n}.", "prompt": "?", "answer": "a"} for n in range(120)]
+    LoraEnsemble(gpt2, 2).fit(rows, epochs=1, validation=None, pass_tokens=90, window_tokens=300)
+    assert 45 < max(passes) <= 90 and 150 < max(held) <= 300

@@ -6,7 +6,7 @@ import shlex
 import shutil
 import tracemalloc
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import Mock, create_autospec
 
 import huggingface_hub
 import numpy as np
@@ -196,22 +196,17 @@ def test_boosting_from_yaml(cli, gpt2):
 
 
 def test_the_hub(cli, monkeypatch, tmp_path):
-    class Api:
-        def __init__(self, token):
-            pass
-
-        def create_repo(self, repo, private, exist_ok):
-            assert private
-            return type("Address", (str,), {"repo_id": repo})(repo)
-
-        def upload_folder(self, repo_id, folder_path, ignore_patterns):
-            shutil.copytree(folder_path, tmp_path / "hub" / repo_id)
-
-    monkeypatch.setattr(huggingface_hub, "HfApi", Api)
+    api = create_autospec(huggingface_hub.HfApi)
+    api().create_repo.return_value = huggingface_hub.RepoUrl("me/qa")
+    api().upload_folder.side_effect = lambda repo_id, folder_path, **_: shutil.copytree(
+        folder_path, f"hub/{repo_id}"
+    )
+    monkeypatch.setattr(huggingface_hub, "HfApi", api)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **_: tmp_path / "hub" / name)
     cli(f"train {tmp_path / 'qa.csv'} --start_from qa --epochs 1 --push_to_hub me/qa")
     assert cli("ask me/qa 'a 1' --json") == cli("ask adapters/qa 'a 1' --json")
     assert huggingface_hub.ModelCard.load("hub/me/qa/README.md").data.library_name == "lora-ens"
+    assert api().create_repo.call_args.kwargs["private"]
     assert "qa.csv" not in Path("hub/me/qa/ensemble.json").read_text()
     with pytest.raises(LoraEnsError, match="no folder adapters/slip"):
         LoraEnsemble.from_pretrained("adapters/slip")

@@ -1,16 +1,21 @@
 """The scripts that users run, end to end on a tiny model."""
 
+import re
 import runpy
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from tiny import (
     ANSWERS,
     QUESTIONS,
+    labelled,
     peft_model,
     plain_logprobs,
     plain_tokens,
@@ -19,8 +24,9 @@ from tiny import (
     write_squad,
 )
 
-from lora_ens.benchmark import speed
+from lora_ens.benchmark import costs, levers, speed
 from lora_ens.benchmark.peft_loop import PeftMember
+from lora_ens.benchmark.regression import peers
 from lora_ens.benchmark.rows import Evaluation
 from lora_ens.examples import read_examples
 
@@ -78,6 +84,7 @@ def test_squad_from_training_to_report(train, recipe, tmp_path):
 
     recipe("eval.py", "--members", 1, "--step_limit", 0, "--out", "one")
     assert "difference" in recipe("report.py", "--rows", "reports/squad", "--against", "one/squad")
+    assert "over 3 splits of 144" in recipe("report.py", "--rows", "reports/squad", "--splits", 3)
     shutil.rmtree("data")
     assert "Skipping adapters/squad. There is no folder" in recipe("eval.py")
     shutil.rmtree("adapters")
@@ -141,6 +148,48 @@ def test_the_speed_benchmark_has_a_row_for_each_workload(recipe, gpt2, tmp_path,
     ]
     printed = recipe("bench.py", *flags)
     assert printed.count("| SQuAD") == printed.count("| Short prompts") == 3
+
+
+def test_levers_are_compared_with_the_first_run(recipe, llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(levers, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    flags = [
+        "--data",
+        write_squad(tmp_path / "data"),
+        "--backbone",
+        llama.name,
+        "--train_size",
+        16,
+        "--limit",
+        6,
+    ]
+    printed = recipe(
+        "levers.py", "--config", RECIPES / "configs/levers.yaml", *flags, "--levers", "[{rank: 2}]"
+    )
+    assert (
+        "| none" in printed
+        and "| rank 2" in printed
+        and len(list(Path().glob("reports/levers/*/rows.jsonl"))) == 2
+    )
+
+
+def test_the_regression_experiments(recipe, gpt2, monkeypatch):
+    monkeypatch.setattr(peers, "_peers", lambda *_: {})
+    numbers = np.random.default_rng(0).normal(size=(40, 2))
+    pd.DataFrame({"acid": numbers[:, 0], "quality": numbers.sum(axis=1)}).to_csv(
+        "winequality-red.csv", index=False
+    )
+    printed = recipe("bench.py", "--tasks", "[]", "--data", ".", "--peers_python", sys.executable)
+    assert "wine: 40 rows" in printed and "| lora-ens default" in printed
+    printed = recipe("active.py", "--data", "winequality-red.csv", "--seeds", 2, "--rounds", 1, "--k", 8)
+    assert re.search(r"\| 8 +\| ([\d.]+) +\| \1 .*\n\| 16 ", printed)
+
+
+def test_precisions_are_compared_with_fp32(recipe, trained, monkeypatch):
+    monkeypatch.setattr(costs, "in_fresh_process", lambda job: job())
+    pd.DataFrame(labelled(0, 4)).to_csv("qa.csv")
+    printed = recipe("costs.py", "--ensemble", trained, "--data", "qa.csv", "--of", "precisions")
+    drift = dict(re.findall(r"\| (\w+) +\|[^|]*\|[^|]*\| ([\d.]+) ", printed))
+    assert float(drift["nf4"]) > float(drift["fp32"]) == 0
 
 
 @torch.no_grad()

@@ -14,17 +14,20 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from tiny import QUESTIONS, random_ensemble, snapshot, weights
+from tiny import QUESTIONS, labelled, random_ensemble, snapshot, weights
 
 from lora_ens import LoraEnsemble, LoraEnsError
+from lora_ens.benchmark.rows import Evaluation
 from lora_ens.cli import main
 from lora_ens.files import locked
 from lora_ens.language import checkpoint, storage
 from lora_ens.language.member import Member
+from lora_ens.language.training import Trainer
 
 ROOT = Path(__file__).parents[1]
 BOTH = """
 import json, sys
+from lora_ens.benchmark.rows import Evaluation
 from lora_ens.cli import main
 for line in json.loads(sys.argv[1]):
     main(line)
@@ -46,9 +49,18 @@ def fork():
     return context
 
 
+def interrupted_fit(train, monkeypatch):
+    backward = Trainer.backward
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="interrupted"):
+        patch.setattr(checkpoint, "SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr(Trainer, "backward", lambda *a: backward(*a) if a[2] < 2 else sys.exit("interrupted"))
+        train()
+
+
 def test_two_processes_equal_one(llama, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pd.DataFrame(QUESTIONS).to_csv("qa.csv")
+    pd.DataFrame(labelled(0, 5)).to_csv("new.csv")
 
     def lines(name):
         shape = ["--backbone", llama.name, "--members", "3", "--dropout", "0.1", "--batch_size", "3"]
@@ -65,10 +77,13 @@ def test_two_processes_equal_one(llama, tmp_path, monkeypatch):
                 "--max_new_tokens",
                 "4",
             ],
+            ["eval", "one", "new.csv", "--out", f"{name}-report", "--max_new_tokens", "4"],
         ]
 
     for line in lines("one"):
         main(line)
+    # The two processes take over a run that one began.
+    interrupted_fit(lambda: main(lines("two")[0]), monkeypatch)
     Path("both.py").write_text(BOTH)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
@@ -90,6 +105,8 @@ def test_two_processes_equal_one(llama, tmp_path, monkeypatch):
     one, two = (LoraEnsemble.from_pretrained(name, backbone=llama) for name in ("one", "two"))
     for name in one.members:
         torch.testing.assert_close(weights(two, name), weights(one, name), atol=1e-4, rtol=0)
+    rows = [Evaluation.read(Path(f"{name}-report")).rows for name in ("one", "two")]
+    assert [(r.prompt, r.chosen.answer) for r in rows[0]] == [(r.prompt, r.chosen.answer) for r in rows[1]]
     pd.testing.assert_frame_equal(
         *(pd.read_json(f"{name}.jsonl", lines=True) for name in ("one", "two")), rtol=1e-3
     )

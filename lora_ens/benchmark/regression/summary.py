@@ -9,14 +9,23 @@ from matplotlib.figure import Figure
 from scipy.stats import gaussian_kde
 
 from lora_ens import metrics
-from lora_ens.benchmark.regression.outcomes import LEVEL, UA, UA_WEIGHTED, VANILLA, Outcome, Results
+from lora_ens.benchmark.regression.outcomes import (
+    LEVEL,
+    MEAN,
+    UA,
+    UA_WEIGHTED,
+    UNBOOSTED,
+    VANILLA,
+    Outcome,
+    Results,
+)
 from lora_ens.metrics import Estimate
 from lora_ens.regression_metrics import calibration_curve, crps, entropy, nll, within
 from lora_ens.report.page import write_page
 from lora_ens.report.table import Cell, Table, print_tables
+from lora_ens.uncertainty import Array
 
 SIGMAS = (1, 2, 3)
-PAPER_ENSEMBLES = (VANILLA, UA, UA_WEIGHTED)
 
 
 def _spread(values: Sequence[Any]) -> str:
@@ -71,27 +80,15 @@ def beside_paper(title: str, note: str, columns: Mapping[str, Results], paper: M
 
 
 def authors_intervals(title: str, results: Results) -> Table:
-    rows: list[list[Cell]] = [
-        [
-            name,
-            modality,
-            _spread([np.nanmean(o.sigmas[modality]) for o in results[name]]),
-            *(
-                _spread(
-                    [
-                        100
-                        * within(o.y, o.mean, o.sigmas[modality], k / 2)[
-                            np.isfinite(o.sigmas[modality])
-                        ].mean()
-                        for o in results[name]
-                    ]
-                )
-                for k in SIGMAS
-            ),
-        ]
-        for name in PAPER_ENSEMBLES
-        for modality in results[name][0].sigmas
-    ]
+    def covered(o: Outcome, sigma: Array, sigmas: int) -> float:
+        return 100 * within(o.y, o.mean, sigma, sigmas / 2)[np.isfinite(sigma)].mean()
+
+    rows: list[list[Cell]] = []
+    for name in (MEAN, UNBOOSTED, VANILLA, UA, UA_WEIGHTED):
+        for modality in results[name][0].sigmas or [""]:
+            own = [(o, o.sigmas.get(modality, o.sigma)) for o in results[name]]
+            shares = (_spread([covered(o, sigma, k) for o, sigma in own]) for k in SIGMAS)
+            rows.append([name, modality, _spread([np.nanmean(sigma) for _, sigma in own]), *shares])
     note = (
         "In the authors' definitions: MPIW is the modality's mean sigma, and PICP at k sigma counts the "
         "ensemble's errors within k / 2 of that modality's sigma."
