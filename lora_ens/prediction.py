@@ -25,6 +25,7 @@ class Prediction:
         abstain: Whether to pass the prompt to a person. None unless a threshold applies.
         choices: With fixed choices, the probability of each.
         excerpt: Where the context was too long, the start and end of the characters that were read.
+        candidates: The written answers that every member scored: all of them under choose="likelihood".
     """
 
     answer: str
@@ -39,6 +40,7 @@ class Prediction:
     abstain: bool | None = None
     choices: dict[str, float] | None = field(repr=False, default=None)
     excerpt: tuple[int, int] | None = None
+    candidates: list["Prediction"] = field(repr=False, default_factory=list)
 
     @classmethod
     def from_evidence(
@@ -52,6 +54,7 @@ class Prediction:
             "token_logprobs": self.token_logprobs.tolist(),
             "token_measures": {name: values.tolist() for name, values in self.token_measures.items()},
             "drafts": [draft.as_dict() for draft in self.drafts],
+            "candidates": [own.as_dict() for own in self.candidates],
         }
 
     @classmethod
@@ -60,6 +63,7 @@ class Prediction:
             "token_logprobs": np.array(record["token_logprobs"]),
             "token_measures": {name: np.array(values) for name, values in record["token_measures"].items()},
             "drafts": [cls.from_dict(draft) for draft in record["drafts"]],
+            "candidates": [cls.from_dict(own) for own in record["candidates"]],
             "excerpt": record["excerpt"] and tuple(record["excerpt"]),
         }
         return cls(**record | nested)

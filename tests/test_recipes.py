@@ -24,11 +24,12 @@ from tiny import (
     write_squad,
 )
 
-from lora_ens.benchmark import costs, levers, speed
+from lora_ens.benchmark import costs, levers, sizes, speed
 from lora_ens.benchmark.peft_loop import PeftMember
 from lora_ens.benchmark.regression import peers
 from lora_ens.benchmark.rows import Evaluation
 from lora_ens.examples import read_examples
+from lora_ens.matching import same_text
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 
@@ -85,6 +86,7 @@ def test_squad_from_training_to_report(train, recipe, tmp_path):
     recipe("eval.py", "--members", 1, "--step_limit", 0, "--out", "one")
     assert "difference" in recipe("report.py", "--rows", "reports/squad", "--against", "one/squad")
     assert "over 3 splits of 144" in recipe("report.py", "--rows", "reports/squad", "--splits", 3)
+    assert "| 2, by likelihood" in recipe("sizes.py", "--ensemble", "adapters/squad", "--limit", 6)
     shutil.rmtree("data")
     assert "Skipping adapters/squad. There is no folder" in recipe("eval.py")
     shutil.rmtree("adapters")
@@ -209,3 +211,16 @@ def test_the_baseline_does_the_same_work(gpt2, tmp_path):
 def test_importing_the_package_does_not_import_torch():
     code = "import sys, lora_ens, lora_ens.tasks, lora_ens.metrics; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
+
+
+@pytest.mark.parametrize("choose", ["vote", "likelihood"])
+def test_a_smaller_ensembles_answer_follows_from_the_whole_ones(gpt2, choose):
+    ensemble = random_ensemble(gpt2, 5, size=0.03)
+    whole = ensemble.predict(QUESTIONS, choose="likelihood", max_new_tokens=2)
+    part = ensemble.with_members(ensemble.members[1:4]).predict(QUESTIONS, choose=choose, max_new_tokens=2)
+    assert max(len(p.candidates) for p in whole) > 1
+    for p, expected in zip(whole, part):
+        assert sizes.answer_of(p, slice(1, 4), choose, same_text) == (
+            expected.answer,
+            pytest.approx(expected.likelihood, rel=1e-3),
+        )

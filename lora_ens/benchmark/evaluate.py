@@ -78,13 +78,17 @@ class EvalRun(Settings):
         )
 
 
-def evaluate(folder: Path, run: EvalRun) -> Evaluation:
+def task_of(folder: Path, **moved: str | None) -> tuple[Source, Task]:
+    """The task that an ensemble's manifest names. `moved` gives its files' new places."""
     saved = storage.read_manifest(folder).source or {}
     if "task" not in saved:
         raise DataUnavailable("It was not trained on one of the benchmark's tasks.")
-    moved = {name: path for name in ("data", "trivia") if (path := getattr(run, name))}
-    source = Source().updated(**saved | moved)
-    task = load_task(source)
+    source = Source().updated(**saved | {name: path for name, path in moved.items() if path})
+    return source, load_task(source)
+
+
+def evaluate(folder: Path, run: EvalRun) -> Evaluation:
+    source, task = task_of(folder, data=run.data, trivia=run.trivia)
     questions, ladder = getattr(task, run.part)[: run.limit], _ladder(task, run)
     if not questions:
         raise DataUnavailable(f"Its data is too small to have a {run.part} part.")

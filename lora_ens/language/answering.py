@@ -134,15 +134,10 @@ class Answering:
         answers = [tuple(entry.draft.token_ids) for _, entry in entries]
         evidence = self._judge_written([prompts[index] for index in indices], answers, indices, trees)
 
-        best: dict[int, Prediction] = {}
+        candidates: dict[int, list[Prediction]] = {index: [] for index in drafts}
         for (index, entry), answer, found in zip(entries, answers, evidence):
-            record = self._record(answer, replace(found, votes=entry.votes))
-            if (
-                index not in best
-                or record.measures["log_likelihood"] > best[index].measures["log_likelihood"]
-            ):
-                best[index] = record
-        return {index: self._with_drafts(record, drafts[index]) for index, record in best.items()}
+            candidates[index].append(self._record(answer, replace(found, votes=entry.votes)))
+        return {index: self._chosen(own, drafts[index]) for index, own in candidates.items()}
 
     def _write(
         self, prompts: Sequence[Prompt], trees: Trees, may_replan: bool
@@ -221,7 +216,8 @@ class Answering:
             encoder.text(answer), pieces, list(answer), answer[-1] != encoder.end, evidence
         )
 
-    def _with_drafts(self, record: Prediction, drafts: list[Prediction]) -> Prediction:
+    def _chosen(self, candidates: list[Prediction], drafts: list[Prediction]) -> Prediction:
+        record = max(candidates, key=lambda own: own.measures["log_likelihood"])
         measures = record.measures
         if self.samples > 1:  # the paper's second estimator is a spread over samples, not over members
             likelihoods = np.array([draft.likelihood for draft in drafts])
@@ -229,7 +225,7 @@ class Answering:
                 "likelihood": float(likelihoods.mean()),
                 "disagreement": float(likelihoods.std()),
             }
-        return replace(record, measures=measures, drafts=drafts)
+        return replace(record, measures=measures, drafts=drafts, candidates=candidates)
 
 
 def _add_answers(

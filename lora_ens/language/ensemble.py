@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import numpy as np
@@ -29,11 +28,11 @@ from lora_ens.examples import Example, as_text, read_examples
 from lora_ens.language import fitting, processes, storage, trust
 from lora_ens.language.answering import Answering
 from lora_ens.language.backbone import Backbone, load_backbone, shared_backbone
-from lora_ens.language.card import CARD, card
 from lora_ens.language.choosing import choices_for
 from lora_ens.language.gathering import gather
 from lora_ens.language.manifest import Manifest
 from lora_ens.language.member import Member
+from lora_ens.language.pushing import push
 from lora_ens.language.roster import Roster
 from lora_ens.language.template import Encoder, Template
 from lora_ens.matching import Match, describe, matcher
@@ -122,20 +121,10 @@ class LoraEnsemble:
 
     def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
         """Upload the ensemble with a model card, and without the path of its data. Return its address."""
-
-        def push() -> str:
-            manifest = self._saved()
-            source = {
-                name: value for name, value in (manifest.source or {}).items() if not _is_path(name, value)
-            }
-            with TemporaryDirectory() as folder:
-                storage.save(Path(folder), replace(manifest, source=source or None), self._roster.members)
-                Path(folder, CARD).write_text(
-                    card(trust.in_force(manifest, self._conditions({})), repo_id), encoding="utf-8"
-                )
-                return sharing.upload(Path(folder), repo_id, private, token)
-
-        return processes.on_main(push)
+        shown = trust.in_force(self._saved(), self._conditions({}))
+        return processes.on_main(
+            lambda: push(self._saved(), shown, self._roster.members, repo_id, private, token)
+        )
 
     def __repr__(self) -> str:
         return f"LoraEnsemble({self.backbone.name!r}, members={self.members})"
@@ -357,14 +346,7 @@ class LoraEnsemble:
 def _loaded(
     backbone: PathLike | Backbone, precision: Precision | None, saved: Precision = "fp32"
 ) -> Backbone:
+    weights = precision or saved
     if not isinstance(backbone, Backbone):
-        return load_backbone(backbone, precision or saved)
-    return (
-        backbone
-        if precision in (None, backbone.weights)
-        else shared_backbone(backbone.name, precision or saved)
-    )
-
-
-def _is_path(name: str, value: Any) -> bool:
-    return name in ("data", "trivia") and not str(value).startswith("hub:")
+        return load_backbone(backbone, weights)
+    return backbone if precision in (None, backbone.weights) else shared_backbone(backbone.name, weights)

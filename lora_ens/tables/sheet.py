@@ -9,6 +9,10 @@ from lora_ens.errors import LoraEnsError, listed
 Row = dict[str, Any]
 
 
+class Misread(Exception):
+    """Its arguments are a cell's text and what is wrong with it. The caller knows the column and the row."""
+
+
 class Numeral(str):
     """A JSON number, as it was typed."""
 

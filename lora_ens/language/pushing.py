@@ -1,15 +1,39 @@
-"""An ensemble's model card."""
+"""An ensemble as the Hub gets it: with a model card, and without the paths of its data."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from huggingface_hub import ModelCardData
 
+from lora_ens import sharing
+from lora_ens.language import storage
 from lora_ens.language.manifest import Manifest
+from lora_ens.language.member import Member
+from lora_ens.tables.hub import PREFIX
 
-CARD = "README.md"
+PATHS = ("data", "trivia")  # among the keys of a manifest's source
 
 
-def card(manifest: Manifest, repo: str) -> str:
+def push(
+    manifest: Manifest,
+    shown: Manifest,
+    members: Sequence[Member],
+    repo: str,
+    private: bool,
+    token: str | None,
+) -> str:
+    """The card describes `shown`: the manifest without any calibration that has lapsed."""
+    given = (manifest.source or {}).items()
+    source = {name: value for name, value in given if name not in PATHS or str(value).startswith(PREFIX)}
+    with TemporaryDirectory() as folder:
+        storage.save(Path(folder), replace(manifest, source=source or None), members)
+        Path(folder, "README.md").write_text(_card(shown, repo), encoding="utf-8")
+        return sharing.upload(Path(folder), repo, private, token)
+
+
+def _card(manifest: Manifest, repo: str) -> str:
     """It quotes no example, label or local path."""
     public = not Path(manifest.backbone).is_absolute()
     tags = ["lora", "ensemble", "uncertainty"]
