@@ -57,6 +57,7 @@ def test_from_a_table_to_abstention(cli, llama):
     )
     assert measured["wrong among those"]["ensemble"]["value"] <= 0.2 and Path(measured["report"]).exists()
     assert "majority class" in cli("eval adapters/qa qa.csv")
+    assert "learned from 60 of these examples" in Path("reports/qa/report.html").read_text()
 
 
 def test_a_stopped_rerun_is_not_mistaken_for_the_finished_run_before_it(cli, llama, monkeypatch):

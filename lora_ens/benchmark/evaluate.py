@@ -124,12 +124,16 @@ def evaluate_examples(
     ensemble: LoraEnsemble, examples: Sequence[Example], name: str, settings: dict
 ) -> Evaluation:
     """Of a user's own examples, with no ladder."""
+    note = ""
+    if seen := ensemble.calibrated_on(examples):
+        note = f"Confidence was learned from {seen:,} of these examples, so it looks better than it is."
+        logger.warning(note)
     about = {
         "task": name,
         "backbone": ensemble.backbone.name,
         "members": ensemble.members,
         "match": ensemble.match,
-        "note": "",
+        "note": note,
         "why_no_confidence": ensemble.why_no_confidence(**settings),
         "settings": settings | {"part": "labelled"},
     }

@@ -18,10 +18,11 @@ def publish(evaluation: Evaluation, folder: Path, *, quiet: bool = False) -> Pat
     drawn["trust"] = figures.trust(evaluation)
     score = "likelihood" if about["why_no_confidence"] else "confidence"
     ranked = sorted((_shaded(row) for row in evaluation.select(None)), key=lambda answer: -answer.score)
+    trained = f"Trained on {about['training_examples']:,} examples. " if "training_examples" in about else ""
     return write_page(
         folder,
         title=f"{about['task']}: {len(about['members'])} members of {about['backbone']}",
-        intro=f"Trained on {about['training_examples']:,} examples. {about['note']}" if about["note"] else "",
+        intro=trained + about["note"],
         figures=drawn,
         tables=tables,
         answers={

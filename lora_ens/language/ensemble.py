@@ -238,6 +238,11 @@ class LoraEnsemble:
         """Those of these labelled examples that the members were not trained on."""
         return trust.untrained(read_examples(examples, labelled=True), self._manifest)
 
+    def calibrated_on(self, examples: Sequence[Example]) -> int:
+        """How many of these `confidence` was learned from."""
+        calibration = self._manifest.calibration
+        return len(examples) - len(unseen(examples, calibration.seen)) if calibration else 0
+
     def why_no_confidence(self, **settings: Any) -> str | None:
         """Why `predict` with these settings gives no confidence; None if it gives one."""
         calibration = self._manifest.calibration

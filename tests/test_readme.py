@@ -1,0 +1,42 @@
+"""The README's examples run, on the real GPT-2 with fewer members."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import uvicorn
+
+from lora_ens.cli import main
+
+ROOT = Path(__file__).parents[1]
+README = (ROOT / "README.md").read_text()
+
+
+def test_the_readme(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
+    served = []
+    monkeypatch.setattr(uvicorn.Server, "run", lambda server, _: served.append(server.config.app))
+    extra = {"train": ["--members", "2"], "serve": ["--port", "0"]}
+    for line in re.findall(r"^lora-ens (\w.*)$", README, re.MULTILINE):
+        words = shlex.split(line, comments=True)
+        main(words + extra.get(words[0], []))
+    for block in re.findall(r"```python\n(.*?)```", README, re.DOTALL):
+        exec(block, {})
+    answers = pd.read_csv("answers.csv", dtype={"id": str})
+    assert answers.id[0] == "001" and answers.answer[:2].tolist() == ["billing", "shipping"]
+    assert answers.abstain.dtype == bool and "Votes" in capsys.readouterr().out and served
+
+
+def test_links_between_the_docs_lead_somewhere():
+    for page in (ROOT / "README.md", ROOT / "adapters/README.md", *ROOT.glob("docs/*.md")):
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page, target)
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings], (
+                page,
+                anchor,
+            )
