@@ -60,6 +60,7 @@ class AdapterSettings(Settings):
         alpha: The update is scaled by alpha / rank.
         dropout: Dropout on the adapters' input, in training only.
         target_modules: Endings of the layer names to adapt. Default: every linear layer of every block.
+        first_block: Adapt only the blocks from this one on, counting from 0. Faster, and smaller on disk.
         read_context_once: Where examples have a context, let the frozen backbone read it once for all
             members (Activated LoRA). False adapts every token.
         chat: Wrap each example in the tokenizer's chat template, if it has one.
@@ -73,10 +74,12 @@ class AdapterSettings(Settings):
     read_context_once: bool = True
     chat: bool = True
     half: bool = False
+    first_block: int = 0
 
     def __post_init__(self) -> None:
         self._number("rank", 1, 1024, whole=True)
         self._number("alpha", 1e-6)
+        self._number("first_block", 0, whole=True)
         self._number("dropout", 0, 0.99)
         for name in ("read_context_once", "chat", "half"):
             self._one_of(name, (True, False))
