@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lora_ens.benchmark.evaluate import EvalRun, evaluate
 from lora_ens.benchmark.rows import ROWS, Evaluation
 from lora_ens.benchmark.statistics import Sides, average, ranking
 from lora_ens.benchmark.train import TrainRun, train_task
-from lora_ens.config import DEFAULT_BACKBONE, AdapterSettings, Settings, TrainSettings
+from lora_ens.config import DEFAULT_BACKBONE, AdapterSettings, Precision, Settings, TrainSettings
 from lora_ens.metrics import Estimate, aurc
 from lora_ens.report.table import Cell, Table
 from lora_ens.seeds import digest
@@ -26,7 +26,7 @@ class LeverRun(Settings):
     """Which changes to try.
 
     Args:
-        base: Adapter and training settings that every run starts from.
+        base: The precision, adapter and training settings that every run starts from.
         levers: Each is a change of those, such as {rank: 32}.
         backbone: A Hub id or a local folder.
         members: The size of each ensemble.
@@ -44,18 +44,23 @@ class LeverRun(Settings):
     out: str = "reports/levers"
 
 
-def _settings(changes: Lever) -> tuple[AdapterSettings, TrainSettings]:
-    shape = {own.name for own in fields(AdapterSettings)}
-    return (
-        AdapterSettings().updated(**{name: value for name, value in changes.items() if name in shape}),
-        TrainSettings().updated(**{name: value for name, value in changes.items() if name not in shape}),
-    )
+class Trial(NamedTuple):
+    precision: Precision
+    adapter: AdapterSettings
+    training: TrainSettings
+
+    @classmethod
+    def of(cls, changes: Lever) -> "Trial":
+        rest = dict(changes)
+        shape = {own.name: rest.pop(own.name) for own in fields(AdapterSettings) if own.name in rest}
+        return cls(rest.pop("precision", "fp32"), AdapterSettings(**shape), TrainSettings().updated(**rest))
 
 
-def _try(source: Source, run: LeverRun, settings: tuple[AdapterSettings, TrainSettings]) -> Path:
-    folder = Path(run.out, digest(repr((source, run.backbone, run.members, run.limit, settings)))[:8])
+def _try(source: Source, run: LeverRun, trial: Trial) -> Path:
+    folder = Path(run.out, digest(repr((source, run.backbone, run.members, run.limit, trial)))[:8])
     if not (folder / ROWS).exists():
-        train_task(source, TrainRun(run.backbone, run.members, out=str(folder), overwrite=True), *settings)
+        plan = TrainRun(run.backbone, run.members, out=str(folder), overwrite=True, precision=trial.precision)
+        train_task(source, plan, trial.adapter, trial.training)
         evaluate(folder, EvalRun(limit=run.limit, step_limit=0, part="tuning")).write(folder)
     return folder
 
@@ -77,9 +82,9 @@ def _rows(levers: list[Lever], results: list[Sides]) -> Iterator[list[Cell]]:
 
 def compare(source: Source, run: LeverRun) -> Table:
     levers = [{}, *run.levers]
-    settings = [_settings(run.base | lever) for lever in levers]
+    trials = [Trial.of(run.base | lever) for lever in levers]
     with ProcessPoolExecutor(run.jobs, get_context("spawn")) as pool:
-        folders = list(pool.map(partial(_try, source, run), settings))
+        folders = list(pool.map(partial(_try, source, run), trials))
     results = [Sides(Evaluation.read(folder).select(None)) for folder in folders]
     return Table(
         f"{run.members} members on {source.task}: {len(results[0].rows):,} tuning questions",

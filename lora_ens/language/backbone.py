@@ -20,7 +20,8 @@ from lora_ens.language import architecture, processes
 from lora_ens.language.attention import Layout
 from lora_ens.language.gelu import Gelu
 from lora_ens.language.layer import StackedLinear
-from lora_ens.language.packing import pack_weight
+from lora_ens.language.packing import input_major, pack_weight
+from lora_ens.language.product import Weight
 from lora_ens.language.route import Route, WantedOnly, run_block
 
 
@@ -48,7 +49,9 @@ class Backbone:
         self.layers = self._swap_layers(model.requires_grad_(False).eval())
         for parameter in model.parameters():  # after packing, a copy lets go of the mapped file
             parameter.data = parameter.data.to(self.device, torch.float32, copy=weights != "fp32")
-        self.head: Tensor = model.get_output_embeddings().weight.data  # [vocabulary, hidden]
+        head = model.get_output_embeddings().weight  # the input embeddings too, where they are tied
+        head.data = input_major(head.data)
+        self.head: Tensor = head.data  # [vocabulary, hidden]
         self.body: nn.Module = model.base_model.to(self.device)
         blocks = next(child for child in self.body.children() if isinstance(child, nn.ModuleList))
         blocks[-1].mlp = WantedOnly(blocks[-1].get_submodule("mlp"))
@@ -83,16 +86,9 @@ class Backbone:
                 model.set_submodule(name, Gelu())
         return layers
 
-    def _held(self, module: Any) -> Any:
-        """The layer's weight as [out, in]."""
-        weight, turned = module.weight.data.to(self.device), isinstance(module, Conv1D)
-        if self.weights != "fp32":
-            return pack_weight(weight.T if turned else weight, self.weights)
-        if turned:  # in place: a copy would stay resident beside the mapped file
-            return weight.view(weight.shape[::-1]).copy_(
-                weight.T.clone(memory_format=torch.contiguous_format)
-            )
-        return weight
+    def _held(self, module: Any) -> Weight:
+        weight = module.weight.data.to(self.device)
+        return pack_weight(weight.T if isinstance(module, Conv1D) else weight, self.weights, self.dtype)
 
 
 _loaded: WeakValueDictionary[tuple[str, str], Backbone] = WeakValueDictionary()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lora_ens.language.tree import Lane, Tree
 
-# With this many queries a lane, fused attention repays a passing copy of the context for each lane.
+# With this many queries a lane, fused attention is the faster.
 WIDE = 32
 
 
@@ -35,16 +35,12 @@ class Block:
         bias = self.bias if group == 1 else self.bias.repeat_interleave(group, dim=2)
         query, bias = query.to(value.dtype), bias.to(value.dtype)
         context = self.tree.context and self.tree.context.cache[layer]
-        if context and (self.width < WIDE or query.requires_grad):
+        if not context:
+            output = F.scaled_dot_product_attention(query, key, value, attn_mask=bias, scale=scale)
+        elif self.width < WIDE or query.requires_grad or query.device.type != "cpu":
             output = _after_context(query * scale, key, value, bias, *context)
         else:
-            if context:
-                key, value = (
-                    torch.cat([shared.expand(-1, self.lanes, -1, -1), own], dim=2)
-                    for shared, own in zip(context, (key, value))
-                )
-                bias = F.pad(bias, (self.tree.start, 0))
-            output = F.scaled_dot_product_attention(query, key, value, attn_mask=bias, scale=scale)
+            output = _fused_after_context(query * scale, key, value, bias, *context)
         return (
             output.unflatten(2, (self.width, group)).permute(1, 2, 0, 3, 4).reshape(-1, heads * group, size)
         )
@@ -74,6 +70,17 @@ def _after_context(
     return (
         torch.bmm(on_context.flatten(1, 2), context_value[:, 0]).unflatten(1, lanes_by_width) + on_own @ value
     )
+
+
+def _fused_after_context(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, context_key: Tensor, context_value: Tensor
+) -> Tensor:
+    """The same with no gradient: each part is attended apart, then weighted by its share of the softmax."""
+    fused, query = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, query.contiguous()
+    own, own_mass = fused(query, key, value, attn_mask=bias, scale=1.0)
+    shared, mass = fused(query.flatten(1, 2)[:, None], context_key, context_value, scale=1.0)
+    share = (mass.reshape(own_mass.shape) - own_mass).sigmoid_()
+    return own.lerp_(shared.reshape(own.shape), share[..., None].to(own.dtype))
 
 
 class Blocks:

@@ -89,10 +89,13 @@ class TokenLosses(torch.autograd.Function):
         losses, gradients = [], []
         parts = math.ceil(len(states) / _rows(head, PRODUCT_LOGITS))
         for chunk, target in zip(states.tensor_split(parts), targets.tensor_split(parts)):
-            logprobs = product(chunk.detach(), head).log_softmax(dim=1)
-            losses.append(-logprobs.gather(1, target[:, None])[:, 0])
-            # The floor keeps denormal numbers, which are slow on a CPU, out of the product.
-            gradients.append(logprobs.clamp_(min=-60).exp_() @ head - head[target])
+            logits, rows = product(chunk, head), _rows(head, PIECE_LOGITS)
+            for piece, own in zip(logits.split(rows), target.split(rows)):
+                logprobs = piece.log_softmax(dim=1)
+                losses.append(-logprobs.gather(1, own[:, None])[:, 0])
+                # The floor keeps denormal numbers, which are slow on a CPU, out of the product.
+                torch.exp(logprobs.clamp_(min=-60), out=piece)
+            gradients.append(product(logits, head.T) - head[target])
         ctx.save_for_backward(torch.cat(gradients))
         return torch.cat(losses)
 

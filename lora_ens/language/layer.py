@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lora_ens.language.packing import Packed
-from lora_ens.language.product import product
+from lora_ens.language.product import Weight
 from lora_ens.language.route import ROUTE, Route
 from lora_ens.seeds import seed_for
 
@@ -16,13 +15,13 @@ MASKED_UP_TO = 960
 
 
 class StackedLinear(nn.Module):
-    def __init__(self, name: str, weight: Tensor | Packed, bias: Tensor | None) -> None:
+    def __init__(self, name: str, weight: Weight, bias: Tensor | None) -> None:
         super().__init__()
         self.name, self.weight, self.bias = name, weight, bias  # weight: [out, in]
 
     def forward(self, hidden: Tensor) -> Tensor:
-        x, route, weight = hidden.flatten(0, -2), ROUTE.get(), self.weight
-        y = weight.product(x, self.bias) if isinstance(weight, Packed) else product(x, weight, self.bias)
+        x, route = hidden.flatten(0, -2), ROUTE.get()
+        y = self.weight.product(x, self.bias)
         if factors := route.factors.get(self.name):
             x, owners = self._dropped(x, route).to(y.dtype), route.owners
             a, b, scale = (tensor.to(y.dtype) for tensor in factors)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from lora_ens.language.backbone import Backbone
+from lora_ens.language.product import product
 from lora_ens.language.template import Prompt
 from lora_ens.language.tree import Tokens
 
@@ -20,7 +21,7 @@ def product_rate(device: torch.device, dtype: torch.dtype = torch.float32, repea
     x, seconds = torch.rand(side, side, device=device, dtype=dtype), []
     for _ in range(repeats + 1):
         began = time.perf_counter()
-        (x @ x)[0, 0].item()
+        product(x, x)[0, 0].item()
         seconds.append(time.perf_counter() - began)
     return 2 * side**3 / min(seconds)
 

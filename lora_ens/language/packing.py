@@ -1,32 +1,46 @@
-"""Frozen weights held in fewer bits, and unpacked for each product.
+"""How a frozen weight is held at each precision.
 
-Only weights are rounded. Rounding activations too, as LLM.int8 does, would make an answer depend on the
-prompts beside it.
+Activations are never quantised as in LLM.int8, which would make an answer depend on the prompts beside it.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lora_ens.config import Precision
 from lora_ens.errors import LoraEnsError
+from lora_ens.language.product import Weight, uses_onednn
+
+TYPICAL_ROWS = 128
 
 
-class Packed(NamedTuple):
-    shape: torch.Size  # [out, in]
-    unpack: Callable[[], Tensor]
-
-    def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return _Product.apply(x, self, bias)
+def has_bf16_products() -> bool:
+    """Whether this CPU has instructions for them. Others multiply bf16 far slower than fp32."""
+    return torch.cpu._is_avx512_bf16_supported()
 
 
-def pack_weight(weight: Tensor, precision: Precision) -> Packed:
+def input_major(weight: Tensor) -> Tensor:
+    """The same [out, in] values, stored as [in, out], which oneDNN reads faster for few rows.
+
+    This overwrites `weight`: a copy would stay resident beside the mapped file.
+    """
+    if not (uses_onednn(weight.device) and weight.is_contiguous()):
+        return weight
+    return weight.view(weight.shape[::-1]).copy_(weight.T.contiguous()).T
+
+
+def pack_weight(weight: Tensor, precision: Precision, arithmetic: torch.dtype) -> Weight:
+    """`weight` is [out, in]."""
+    shape = weight.shape
+    if precision == "fp32":
+        held = input_major(weight.to(arithmetic))
+        return Weight(shape, lambda: held)
     if precision == "bf16":
         rounded = weight.to(torch.bfloat16, memory_format=torch.contiguous_format, copy=True)
-        return Packed(weight.shape, lambda: rounded)
+        if uses_onednn(weight.device) and has_bf16_products():
+            # In oneDNN's own layout, which it would otherwise make at each call.
+            tiled = torch.ops.mkldnn._reorder_linear_weight(rounded, TYPICAL_ROWS)
+            return Weight(shape, lambda: tiled)
+        return Weight(shape, lambda: rounded.to(arithmetic))
     try:
         from bitsandbytes import functional
     except ImportError as error:
@@ -35,20 +49,7 @@ def pack_weight(weight: Tensor, precision: Precision) -> Packed:
         ) from error
     if precision == "int8":
         codes, scales, _ = functional.int8_vectorwise_quant(weight.contiguous().half())
-        steps = scales[:, None] / 127
-        return Packed(weight.shape, lambda: codes * steps)
+        steps = (scales[:, None] / 127).to(arithmetic)
+        return Weight(shape, lambda: codes * steps)
     codes, state = functional.quantize_4bit(weight.contiguous().float(), quant_type="nf4")
-    return Packed(weight.shape, lambda: functional.dequantize_4bit(codes, state))
-
-
-class _Product(torch.autograd.Function):
-    """It unpacks again for the gradient. Autograd would keep every layer's unpacked weight."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, packed: Packed, bias: Tensor | None) -> Tensor:
-        ctx.packed, weight = packed, packed.unpack()
-        return F.linear(x, weight if torch.is_autocast_enabled(x.device.type) else weight.to(x.dtype), bias)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        return grads[0] @ ctx.packed.unpack().to(grads[0].dtype), None, None
+    return Weight(shape, lambda: functional.dequantize_4bit(codes, state).to(arithmetic))

@@ -1,20 +1,53 @@
-"""The product with a frozen weight, by whichever of torch's libraries suits its shape."""
+"""The product with a frozen weight. On x86 it goes to oneDNN, which beats the default BLAS at few rows,
+and at any size on AMD's CPUs."""
+
+import os
+import platform
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# A decoding step has few rows. There oneDNN beats the default BLAS, which repacks the weight at each call.
-FEW_ROWS = 128
-# oneDNN keeps most of a megabyte for each shape that it has met, so it is shown few shapes.
-ROW_MULTIPLE = 8
+ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+# oneDNN and torch each keep code for the last 1,024 shapes, at 0.6 MB a shape. Making it again is quick.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "48")
+
+
+def uses_onednn(device: torch.device) -> bool:
+    return ONEDNN and device.type == "cpu"
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """[rows, in] and [out, in] -> [rows, out]."""
-    plain = x.requires_grad or x.device.type != "cpu" or torch.is_autocast_enabled("cpu")
-    if plain or len(x) > FEW_ROWS or not torch.backends.mkldnn.is_available():
-        return F.linear(x, weight, bias)
-    rows = len(x)
-    padded = F.pad(x, (0, 0, 0, -rows % ROW_MULTIPLE)) if rows > ROW_MULTIPLE else x
-    return F.linear(padded.to_mkldnn(), weight, bias).to_dense()[:rows]
+    """[rows, in] and [out, in] -> [rows, out], in the weight's type and with no gradient."""
+    x, bias = x.to(weight.dtype), None if bias is None else bias.to(weight.dtype)
+    if uses_onednn(x.device):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
+
+
+class Weight(NamedTuple):
+    """However it is held, `unpack` gives it as `product` takes it."""
+
+    shape: torch.Size  # [out, in]
+    unpack: Callable[[], Tensor]
+
+    def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if torch.is_autocast_enabled(device := x.device.type):
+            x = x.to(torch.get_autocast_dtype(device))
+        return _Product.apply(x, self, bias) if x.requires_grad else product(x, self.unpack(), bias).to(x.dtype)
+
+
+class _Product(torch.autograd.Function):
+    """It unpacks again for the gradient. Autograd would keep every layer's unpacked weight."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        return product(x, weight.unpack(), bias).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        return product(grads[0], ctx.weight.unpack().to_dense().T).to(grads[0].dtype), None, None
