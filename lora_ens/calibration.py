@@ -27,6 +27,7 @@ CALIBRATED_MEASURES = (
     "mutual_information",
     "answer_reverse_mutual_information",
 )
+EXTRACT_MEASURES = ("likelihood", "log_likelihood", "votes", "entropy", "support", "echo", "length")
 
 
 class Judged(Protocol):
@@ -37,6 +38,11 @@ class Judged(Protocol):
 
     @property
     def cut_off(self) -> bool: ...
+
+
+def are_extracts(answers: Sequence[Judged]) -> bool:
+    """Whether most are taken from their contexts."""
+    return 2 * sum(answer.measures.get("support", 0) > 0 for answer in answers) > len(answers)
 
 
 class CannotCalibrate(LoraEnsError):
@@ -63,9 +69,8 @@ class Calibrator:
                 f"Calibration needs at least {MIN_OF_EACH_OUTCOME} right and {MIN_OF_EACH_OUTCOME} wrong "
                 f"answers to learn from, and found {hits} right and {misses} wrong."
             )
-        names = names or (
-            CALIBRATED_MEASURES if min(hits, misses) >= ENOUGH_FOR_ALL_MEASURES else ["likelihood"]
-        )
+        usual = EXTRACT_MEASURES if are_extracts(answers) else CALIBRATED_MEASURES
+        names = names or (usual if min(hits, misses) >= ENOUGH_FOR_ALL_MEASURES else ["likelihood"])
         # Rounding keeps the scaler from blowing up a measure that is constant but for float noise.
         features = _features(answers, names).round(5)
         scaler = StandardScaler().fit(features)
@@ -92,6 +97,7 @@ class Calibration:
     conditions: dict[str, Any]  # it applies only while these hold
     examples: int
     seen: str = ""  # their hashes; unknown for format version 1
+    chooser: Calibrator | None = None  # picks the answer among the drafts, in place of the vote
 
     @classmethod
     def fit(
@@ -118,6 +124,7 @@ class Calibration:
             "ensemble": Calibrator(**saved["ensemble"]),
             "members": members,
             "conditions": dict(saved["conditions"]),
+            "chooser": saved.get("chooser") and Calibrator(**saved["chooser"]),
         }
         return cls(**saved | nested)
 

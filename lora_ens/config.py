@@ -11,6 +11,7 @@ from lora_ens.errors import LoraEnsError
 DEFAULT_BACKBONE = "openai-community/gpt2"
 MAX_MEMBERS = 256
 MAX_CHOICES = 1000
+FAST_SHARED_BLOCKS = 0.25  # the share, from the bottom, that the fast preset leaves without adapters
 
 Estimator = Literal["ensemble", "single", "single_sampled"]
 Choice = Literal["vote", "likelihood"]
@@ -60,11 +61,12 @@ class AdapterSettings(Settings):
         alpha: The update is scaled by alpha / rank.
         dropout: Dropout on the adapters' input, in training only.
         target_modules: Endings of the layer names to adapt. Default: every linear layer of every block.
-        first_block: Adapt only the blocks from this one on, counting from 0. Faster, and smaller on disk.
         read_context_once: Where examples have a context, let the frozen backbone read it once for all
             members (Activated LoRA). False adapts every token.
         chat: Wrap each example in the tokenizer's chat template, if it has one.
         half: Round the trained weights to float16, before calibration. Halves the size on disk.
+        first_block: Adapt only the blocks from this one on, counting from 0. Default: all of them.
+        preset: fast changes two defaults: only the upper blocks are adapted, and the precision is bf16.
     """
 
     rank: int = 8
@@ -74,17 +76,29 @@ class AdapterSettings(Settings):
     read_context_once: bool = True
     chat: bool = True
     half: bool = False
-    first_block: int = 0
+    first_block: int | None = None
+    preset: Literal["fast"] | None = None
 
     def __post_init__(self) -> None:
         self._number("rank", 1, 1024, whole=True)
         self._number("alpha", 1e-6)
         self._number("first_block", 0, whole=True)
+        self._one_of("preset", (None, "fast"))
         self._number("dropout", 0, 0.99)
         for name in ("read_context_once", "chat", "half"):
             self._one_of(name, (True, False))
         if isinstance(self.target_modules, str):
             raise LoraEnsError(f"target_modules must be a list, such as [{self.target_modules!r}].")
+
+    @property
+    def default_precision(self) -> Precision:
+        return "bf16" if self.preset else "fp32"
+
+    def adapted_blocks(self, blocks: int) -> range:
+        if self.first_block is None:
+            return range(int(blocks * FAST_SHARED_BLOCKS) if self.preset else 0, blocks)
+        require_number("first_block", self.first_block, 0, blocks - 1, whole=True)
+        return range(self.first_block, blocks)
 
 
 @dataclass(frozen=True)
@@ -138,6 +152,7 @@ class AnswerSettings(Settings):
         seed: Seeds the samples and the breaking of ties.
         estimator: ensemble, single (the first member) or single_sampled (ten samples of the first member).
         choose: vote takes the most common answer; likelihood, the one the members find likeliest on average.
+            Default: the rule that calibration learned, if any; otherwise vote.
         batch_tokens: Most tokens whose keys and values are held at once. Bounds memory. Default: 4,096, or
             32,768 on a GPU.
         choices: The only answers allowed; each is scored, and none is written. Default: those given in
@@ -148,7 +163,7 @@ class AnswerSettings(Settings):
     temperature: float | None = None
     seed: int = 0
     estimator: Estimator = "ensemble"
-    choose: Choice = "vote"
+    choose: Choice | None = None
     batch_tokens: int | None = None
     choices: list[str] | None = None
 
@@ -156,7 +171,7 @@ class AnswerSettings(Settings):
         self._number("batch_tokens", 1, whole=True)
         self._number("seed", 0, whole=True)
         self._one_of("estimator", get_args(Estimator))
-        self._one_of("choose", get_args(Choice))
+        self._one_of("choose", (*get_args(Choice), None))
         self._number("max_new_tokens", 1, whole=True)
         self._number("temperature", 0)
         if self.choices is not None:

@@ -44,9 +44,11 @@ class Prediction:
 
     @classmethod
     def from_evidence(
-        cls, answer: str, tokens: list[str], token_ids: list[int], cut_off: bool, evidence: Evidence
+        cls, tokens: list[str], token_ids: list[int], cut_off: bool, evidence: Evidence
     ) -> "Prediction":
-        return cls(answer, None, cut_off, tokens, token_ids, evidence.logprobs, *measure_all(evidence))
+        return cls(
+            evidence.answer, None, cut_off, tokens, token_ids, evidence.logprobs, *measure_all(evidence)
+        )
 
     def as_dict(self) -> dict[str, Any]:
         """As JSON's types."""

@@ -4,11 +4,13 @@ To add a measure, write one function under `@measure`. It then appears in every 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from lora_ens import grounding
 
 Array = NDArray[np.float64]
 
@@ -22,13 +24,17 @@ class Evidence:
     total_entropy: Array  # [tokens] H(mean p)
     cross_entropy: Array  # [tokens] mean H(p_m, p_n) over all ordered pairs
     votes: float = np.nan  # share of the samples that are this answer
+    context: str = ""
+    prompt: str = ""
+    answer: str = ""
 
     @classmethod
     def of_one_member(cls, logprobs: Array, entropy: Array) -> "Evidence":
         return cls(logprobs[None], entropy[None], entropy, entropy, votes=1.0)
 
     def of_member(self, member: int) -> "Evidence":
-        return self.of_one_member(self.logprobs[member], self.entropies[member])
+        own = self.of_one_member(self.logprobs[member], self.entropies[member])
+        return replace(own, context=self.context, prompt=self.prompt, answer=self.answer)
 
     @property
     def data_entropy(self) -> Array:
@@ -126,3 +132,19 @@ def reverse_mutual_information(evidence: Evidence) -> Array:
 def answer_reverse_mutual_information(evidence: Evidence) -> float:
     """log mean P(answer) - mean log P(answer)."""
     return max(0.0, log_likelihood(evidence) - evidence.answer_logprobs.mean())
+
+
+@measure(trust=1)
+def support(evidence: Evidence) -> float:
+    return grounding.support(evidence.context, evidence.prompt, evidence.answer)
+
+
+@measure(trust=-1)
+def echo(evidence: Evidence) -> float:
+    return grounding.echo(evidence.prompt, evidence.answer)
+
+
+@measure(trust=-1)
+def length(evidence: Evidence) -> float:
+    """The logarithm of the number of tokens."""
+    return np.log(evidence.logprobs.shape[1])

@@ -11,7 +11,8 @@ def main(plan: SpeedRun, peers: PeerRun) -> None:
     """Time training and answering beside PEFT, then compare boosting with its peers."""
     if plan.tasks:
         nested = plan.data and Path(plan.data, "squad").is_dir()
-        print_tables([measure(replace(plan, data=f"{plan.data}/squad") if nested else plan)])
+        for table in measure(replace(plan, data=f"{plan.data}/squad") if nested else plan):
+            print_tables([table])
     print_tables(compare(peers, plan.data, plan.backbone))
 
 

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from lora_ens import LoraEnsemble, LoraEnsError
 from lora_ens.examples import Example
-from lora_ens.language import training
+from lora_ens.language import packing, training
 from lora_ens.language.backbone import Backbone
 from lora_ens.language.forward import Contexts
 
@@ -54,9 +54,12 @@ def reference(backbone, precision):
         config = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32
         )
-        return AutoModelForCausalLM.from_pretrained(
+        model = AutoModelForCausalLM.from_pretrained(
             backbone.name, quantization_config=config, device_map="cpu"
         )
+        for name in backbone.layers:  # on some CPUs its kernel would compute in bf16
+            model.get_submodule(name).support_avx512bf16_for_cpu = False
+        return model
     model = AutoModelForCausalLM.from_pretrained(backbone.name)
     for name in backbone.layers:
         weight = model.get_submodule(name).weight.data
@@ -67,7 +70,8 @@ def reference(backbone, precision):
 
 @pytest.mark.parametrize("precision", ["bf16", "int8", "nf4"])
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
-def test_lower_precisions_equal_peft_and_learn(kind, precision, tmp_path):
+def test_lower_precisions_equal_peft_and_learn(kind, precision, tmp_path, monkeypatch):
+    monkeypatch.setattr(packing, "has_bf16_products", lambda: False)
     name = build_backbone(
         tmp_path / "backbone", kind, hidden_size=64, **{"intermediate_size": 64} if kind == "llama" else {}
     )
@@ -91,6 +95,24 @@ def test_lower_precisions_equal_peft_and_learn(kind, precision, tmp_path):
     )
     learner = LoraEnsemble(backbone, 1).fit(QUESTIONS, epochs=40, learning_rate=0.02)
     assert [p.answer for p in learner.predict(QUESTIONS)] == ANSWERS
+
+
+@pytest.mark.skipif(not packing.has_bf16_products(), reason="this CPU has no bf16 instructions")
+def test_bf16_products_stay_close_to_fp32_ones(gpt2):
+    rounded, full = (random_ensemble(own, activated=True) for own in (Backbone(gpt2.name, "bf16"), gpt2))
+    for one, other in zip(rounded.score(QUESTIONS, ANSWERS), full.score(QUESTIONS, ANSWERS)):
+        np.testing.assert_allclose(one.token_logprobs, other.token_logprobs, atol=0.15)
+
+
+def test_the_fast_preset_adapts_upper_blocks_and_learns(tmp_path):
+    name = build_backbone(tmp_path / "backbone", "llama", num_hidden_layers=4)
+    ensemble = LoraEnsemble(name, 2, preset="fast").fit(QUESTIONS, epochs=60, learning_rate=0.02)
+    ensemble.save_pretrained(tmp_path / "e")
+    loaded = LoraEnsemble.from_pretrained(tmp_path / "e")
+    assert [p.answer for p in loaded.predict(QUESTIONS)] == ANSWERS and loaded.backbone.weights == "bf16"
+    assert not any(".0." in layer for layer in loaded._roster.stack.factors)
+    with pytest.raises(LoraEnsError, match="first_block is 4; it must be a whole number from 0 to 3"):
+        LoraEnsemble(loaded.backbone, first_block=4)
 
 
 @pytest.mark.parametrize("paged", [False, True])

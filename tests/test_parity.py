@@ -15,7 +15,7 @@ from tiny import (
 
 from lora_ens.config import TrainSettings
 from lora_ens.examples import read_examples
-from lora_ens.language import layer
+from lora_ens.language import blocks, layer, product
 from lora_ens.language.backbone import Backbone
 from lora_ens.language.schedule import Step
 from lora_ens.language.training import Trainer
@@ -56,6 +56,20 @@ def test_scores_and_cached_decoding_equal_peft(backbone, activated, each_path, t
     check_against_peft(backbone, random_ensemble(backbone, activated=activated), tmp_path)
 
 
+@pytest.fixture
+def always_fused(monkeypatch):
+    monkeypatch.setattr(blocks, "WIDE", 1)
+
+
+def test_fused_attention_after_a_context_equals_peft(backbone, always_fused, tmp_path):
+    check_against_peft(backbone, random_ensemble(backbone, activated=True), tmp_path)
+
+
+def test_the_plain_product_equals_peft(backbone, monkeypatch, tmp_path):
+    monkeypatch.setattr(product, "ONEDNN", False)
+    check_against_peft(backbone, random_ensemble(backbone), tmp_path)
+
+
 @pytest.fixture(scope="module")
 def real_gpt2():
     return Backbone("openai-community/gpt2")
@@ -66,6 +80,18 @@ def test_real_gpt2_equals_peft(real_gpt2, activated, tmp_path):
     check_against_peft(real_gpt2, random_ensemble(real_gpt2, 2, activated=activated, size=0.02), tmp_path)
 
 
+@both_kinds
+def test_blocks_without_adapters_run_once_for_all_members(backbone, activated, each_path, tmp_path):
+    ensemble, rows = random_ensemble(backbone, activated=activated, first_block=1, size=0.3), []
+    check_against_peft(backbone, ensemble, tmp_path)
+    firsts = list(backbone.layers.values())[:: len(backbone.layers) // 2]
+    hooks = [own.register_forward_pre_hook(lambda _, x: rows.append(x[0].shape[1])) for own in firsts]
+    ensemble.score(["no context"], ["7"])
+    for hook in hooks:
+        hook.remove()
+    assert rows == [rows[0], 3 * rows[0]]
+
+
 @pytest.mark.parametrize("target", ["attn.c_proj", "c_attn"])
 def test_square_and_oblong_layers_are_not_transposed(gpt2, target, tmp_path):
     check_against_peft(gpt2, random_ensemble(gpt2, target_modules=[target], size=0.3), tmp_path)
@@ -73,8 +99,9 @@ def test_square_and_oblong_layers_are_not_transposed(gpt2, target, tmp_path):
 
 @both_kinds
 @pytest.mark.parametrize("pass_tokens", [1, 4096], ids=["accumulated", "one-pass"])
-def test_gradients_equal_peft(backbone, activated, pass_tokens, each_path, tmp_path):
-    ensemble = random_ensemble(backbone, activated=activated)
+@pytest.mark.parametrize("first_block", [0, 1])
+def test_gradients_equal_peft(backbone, activated, pass_tokens, first_block, each_path, tmp_path):
+    ensemble = random_ensemble(backbone, activated=activated, first_block=first_block)
     ensemble.save_pretrained(tmp_path)
     encoder = ensemble._encoder(ensemble._roster)
     prompts = encoder.prompts(read_examples(QUESTIONS, labelled=True))

@@ -13,22 +13,16 @@ import pandas as pd
 import pytest
 import torch
 from tiny import (
-    ANSWERS,
     QUESTIONS,
     labelled,
-    peft_model,
-    plain_logprobs,
-    plain_tokens,
     random_ensemble,
     snapshot,
     write_squad,
 )
 
-from lora_ens.benchmark import costs, levers, sizes, speed
-from lora_ens.benchmark.peft_loop import PeftMember
+from lora_ens.benchmark import contenders, costs, levers, sizes, speed
 from lora_ens.benchmark.regression import peers
 from lora_ens.benchmark.rows import Evaluation
-from lora_ens.examples import read_examples
 from lora_ens.matching import same_text
 
 RECIPES = Path(__file__).parents[1] / "recipes"
@@ -136,20 +130,13 @@ def test_eval_is_not_held_to_the_one_thread_that_accelerate_launch_allows(recipe
     assert torch.get_num_threads() == 3
 
 
-def test_the_speed_benchmark_has_a_row_for_each_workload(recipe, gpt2, tmp_path, monkeypatch):
+def test_the_speed_benchmark_has_a_table_for_each_workload(recipe, gpt2, tmp_path, monkeypatch):
     monkeypatch.setattr(speed, "in_fresh_process", lambda job: job())
-    flags = [
-        "--backbone",
-        gpt2.name,
-        "--members",
-        2,
-        "--examples",
-        4,
-        "--data",
-        write_squad(tmp_path / "data"),
-    ]
-    printed = recipe("bench.py", *flags)
-    assert printed.count("| SQuAD") == printed.count("| Short prompts") == 3
+    monkeypatch.setattr(contenders, "product_rates", lambda: (1e9, 1e9))
+    flags = ["--backbone", gpt2.name, "--members", 2, "--examples", 4, "--tables", "[]"]
+    printed = recipe("bench.py", *flags, "--data", write_squad(tmp_path / "data"))
+    rows = [printed.count(f"| {name}  ") for name in (speed.LOOP, speed.MERGED, speed.FAST)]
+    assert rows == [5, 3, 2] and printed.count(speed.ONE) == 5 and printed.count(speed.COPIED) == 2
 
 
 def test_levers_are_compared_with_the_first_run(recipe, llama, tmp_path, monkeypatch):
@@ -192,20 +179,6 @@ def test_precisions_are_compared_with_fp32(recipe, trained, monkeypatch):
     printed = recipe("costs.py", "--ensemble", trained, "--data", "qa.csv", "--of", "precisions")
     drift = dict(re.findall(r"\| (\w+) +\|[^|]*\|[^|]*\| ([\d.]+) ", printed))
     assert float(drift["nf4"]) > float(drift["fp32"]) == 0
-
-
-@torch.no_grad()
-def test_the_baseline_does_the_same_work(gpt2, tmp_path):
-    ensemble = random_ensemble(gpt2, 1)
-    ensemble.save_pretrained(tmp_path)
-    baseline, examples = PeftMember(gpt2.name, tmp_path / "seed-0"), read_examples(QUESTIONS, labelled=True)
-    ours = ensemble.predict(QUESTIONS, max_new_tokens=5)
-    assert baseline.answer(examples, 3, 5) == [tuple(p.token_ids) for p in ours]
-    prompts = baseline.encoder.prompts(examples)
-    batched = baseline.logprobs([p.adapted for p in prompts], baseline.encoder.answers(ANSWERS))
-    model = peft_model(gpt2, tmp_path / "seed-0")
-    plain = torch.cat([plain_logprobs(model, *plain_tokens(gpt2, row)) for row in QUESTIONS])
-    torch.testing.assert_close(batched, plain, atol=1e-4, rtol=0)
 
 
 def test_importing_the_package_does_not_import_torch():

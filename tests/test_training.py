@@ -31,7 +31,11 @@ def test_dropout_acts_in_training(gpt2):
 
 def test_training_one_member_leaves_the_others_and_the_backbone_alone(gpt2):
     def backbone_weights():
-        tensors = [*gpt2.body.parameters(), *(layer.weight for layer in gpt2.layers.values()), gpt2.head]
+        tensors = [
+            *gpt2.body.parameters(),
+            *(layer.weight.unpack() for layer in gpt2.layers.values()),
+            gpt2.head,
+        ]
         return torch.cat([tensor.flatten() for tensor in tensors])
 
     ensemble, frozen = random_ensemble(gpt2), backbone_weights()

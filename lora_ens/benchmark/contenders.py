@@ -3,88 +3,82 @@
 import resource
 import sys
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
+from lora_ens.benchmark.workloads import Workload
 from lora_ens.config import TrainSettings
 from lora_ens.examples import Example
 
-MAX_NEW_TOKENS = 32
+T = TypeVar("T")
+
 ONE_EPOCH = TrainSettings(epochs=1)
+WARM_UP = [Example("1", context="2")]  # pages the weights in
 
 
 class Timing(NamedTuple):
     seconds: float
     megabytes: float  # peak resident memory, loading included
     answer_tokens: float | None = None  # mean over the answers written
+    operations: float | None = None  # in the matrix products that the job needs
 
 
-def _timed(warm_up: Callable[[], Any], work: Callable[[], list[int] | None]) -> Timing:
-    """`work` returns its answers' lengths, if it writes any. The warm-up pages the weights in."""
-    warm_up()
+def _timed(work: Callable[[], T]) -> tuple[T, float, float]:
     began = time.perf_counter()
-    lengths = work()
+    result = work()
     seconds = time.perf_counter() - began
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Timing(seconds, peak / 1e6, sum(lengths) / len(lengths) if lengths else None)
+    return result, seconds, peak / 1e6
 
 
-def prepare(backbone: str, members: int, examples: Sequence[Example], folder: Path) -> None:
-    """Train members that answer at a natural length, in `folder`/default; small batches get there sooner.
+def _mean(lengths: list[int]) -> float | None:
+    return sum(lengths) / len(lengths) if lengths else None
 
-    `folder`/ordinary gets the same weights as ordinary LoRA.
-    """
+
+def ours(folder: Path, work: Workload) -> Timing:
     from lora_ens import LoraEnsemble
-    from lora_ens.language import storage
-
-    ensemble = LoraEnsemble(backbone, members).fit(examples, validation=None, epochs=1, batch_size=2)
-    ensemble.save_pretrained(folder / "default")
-    manifest, trained = storage.load(folder / "default")
-    ordinary = [replace(m, config=m.config | {"alora_invocation_tokens": None}) for m in trained]
-    checksums = {member.name: member.checksum for member in ordinary}
-    storage.save(folder / "ordinary", replace(manifest, members=checksums), ordinary)
-
-
-def our_training(backbone: str, members: int, examples: Sequence[Example]) -> Timing:
-    from lora_ens import LoraEnsemble
-
-    ensemble = LoraEnsemble(backbone, members)
-
-    def work() -> None:
-        ensemble.fit(examples, validation=None, epochs=ONE_EPOCH.epochs)
-
-    return _timed(lambda: ensemble.predict(["1"], max_new_tokens=1), work)
-
-
-def peft_training(backbone: str, examples: Sequence[Example]) -> Timing:
-    from lora_ens.benchmark.peft_loop import PeftMember
-
-    member = PeftMember(backbone)
-    return _timed(lambda: member.answer([Example("1")], 1, 1), lambda: member.fit(examples, ONE_EPOCH))
-
-
-def our_answering(folder: Path, calls: Sequence[Sequence[Example]]) -> Timing:
-    from lora_ens import LoraEnsemble
+    from lora_ens.benchmark import operations
 
     ensemble = LoraEnsemble.from_pretrained(folder)
+    ensemble.predict(WARM_UP, max_new_tokens=1)
+    if work.training:
+        _, seconds, peak = _timed(partial(ensemble.fit, work.calls[0], validation=None, epochs=1))
+        return Timing(seconds, peak, None, operations.of_training(ensemble, work.calls[0]))
+    answer = partial(ensemble.predict, max_new_tokens=work.max_new_tokens)
+    results, seconds, peak = _timed(lambda: list(map(answer, work.calls)))
+    lengths = [len(draft.tokens) for result in results for p in result for draft in p.drafts]
+    needed = sum(operations.of_answering(ensemble, *pair) for pair in zip(work.calls, results))
+    return Timing(seconds, peak, _mean(lengths), needed)
 
-    def work() -> list[int]:
-        predictions = [p for call in calls for p in ensemble.predict(call, max_new_tokens=MAX_NEW_TOKENS)]
-        return [len(draft.tokens) for p in predictions for draft in p.drafts]
 
-    return _timed(lambda: ensemble.predict(["1"], max_new_tokens=1), work)
+def peft(way: str, folder: Path, work: Workload, batch_size: int) -> Timing:
+    """`way` names a class of `peft_peers`. A member's share of the job is timed, and scaled to the whole."""
+    from lora_ens.benchmark import peft_peers
+
+    peer, calls = getattr(peft_peers, way)(folder), work.calls
+    peer.answer(WARM_UP, 1, 1)
+    peer.shared_seconds, times = 0.0, float(len(peer.names))
+    if isinstance(peer, peft_peers.MixedBatches):  # every member, on a share of the examples
+        calls = [call[:: len(peer.names)] for call in calls]
+        times = work.size / sum(map(len, calls))
+
+    def job() -> list[int]:
+        if work.training:
+            peer.fit(calls[0], ONE_EPOCH)
+            return []
+        return [len(own) for call in calls for own in peer.answer(call, batch_size, work.max_new_tokens)]
+
+    lengths, seconds, peak = _timed(job)
+    return Timing(peer.shared_seconds + times * (seconds - peer.shared_seconds), peak, _mean(lengths))
 
 
-def peft_answering(
-    backbone: str, adapter: Path, calls: Sequence[Sequence[Example]], batch_size: int
-) -> Timing:
-    from lora_ens.benchmark.peft_loop import PeftMember
+def product_rates() -> tuple[float, float]:
+    """Operations a second in float32: of our product, and of torch's default, which PEFT uses."""
+    import torch.nn.functional as F
 
-    member = PeftMember(backbone, adapter)
+    from lora_ens.language import pace, processes
 
-    def work() -> list[int]:
-        return [len(answer) for call in calls for answer in member.answer(call, batch_size, MAX_NEW_TOKENS)]
-
-    return _timed(lambda: member.answer([Example("1")], 1, 1), work)
+    device = processes.accelerator().device
+    return pace.product_rate(device, repeats=50), pace.product_rate(device, repeats=50, multiply=F.linear)

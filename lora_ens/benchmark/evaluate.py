@@ -9,7 +9,7 @@ from typing import Literal
 from lora_ens.answer_metrics import AnswerMetrics
 from lora_ens.benchmark.rows import GREEDY, SAMPLED, TEN_SAMPLES, Evaluation, Graded, Row
 from lora_ens.calibration import CannotCalibrate
-from lora_ens.config import AnswerSettings, Choice, Settings
+from lora_ens.config import Choice, Settings
 from lora_ens.errors import DataUnavailable, LoraEnsError
 from lora_ens.examples import Example
 from lora_ens.language import storage
@@ -41,7 +41,7 @@ class EvalRun(Settings):
         steps: The steps to run, beside the familiar one. Default: all.
         part: The held-out part to use. Choose settings on tuning, and report on test.
         members: Use only the first so many members.
-        choose: How the greedy answer is chosen.
+        choose: How the greedy answer is chosen. Default: as in predict.
         data: Where the task's files are now, if they have moved.
         trivia: For arithmetic's last step, an NQ-open JSON Lines file.
         seed: Seeds the samples.
@@ -56,7 +56,7 @@ class EvalRun(Settings):
     steps: list[str | int] | None = None
     part: Literal["test", "tuning"] = "test"
     members: int | None = None
-    choose: Choice = AnswerSettings.choose
+    choose: Choice | None = None
     data: str | None = None
     trivia: str | None = None
     seed: int = 0

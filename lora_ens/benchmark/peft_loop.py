@@ -11,42 +11,41 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lora_ens.config import AdapterSettings, TrainSettings
+from lora_ens.config import TrainSettings
 from lora_ens.examples import Example
-from lora_ens.language.template import Encoder, Template
+from lora_ens.language import storage
+from lora_ens.language.template import Encoder, Prompt
 from lora_ens.language.tree import Tokens
 
 
 class PeftMember:
-    def __init__(self, backbone: str, adapter: Path | None = None) -> None:
-        self.accelerator = Accelerator()
-        model = AutoModelForCausalLM.from_pretrained(backbone, dtype=torch.float32)
-        if adapter:
-            model = PeftModel.from_pretrained(model, adapter)
-        else:
-            shape = AdapterSettings()
-            config = LoraConfig(
-                r=shape.rank, lora_alpha=shape.alpha, target_modules="all-linear", task_type="CAUSAL_LM"
-            )
-            config.fan_in_fan_out = model.config.model_type == "gpt2"
-            model = get_peft_model(model, config)
+    """The first member of the ensemble in `folder`."""
+
+    shared_seconds = 0.0  # spent on work that would serve the other members too
+
+    def __init__(self, folder: Path) -> None:
+        self.accelerator, manifest = Accelerator(), storage.read_manifest(folder)
+        self.names = list(manifest.members)
+        backbone = AutoModelForCausalLM.from_pretrained(manifest.backbone, dtype=torch.float32)
+        model: Any = PeftModel.from_pretrained(backbone, folder / self.names[0], self.names[0], True)
         self.model = model.eval().to(self.accelerator.device)
-        positions = model.config.max_position_embeddings
-        self.encoder = Encoder(AutoTokenizer.from_pretrained(backbone), positions, Template(), None)
+        invocation = tuple(model.active_peft_config.alora_invocation_tokens or ()) or None
+        tokenizer = AutoTokenizer.from_pretrained(manifest.backbone)
+        self.encoder = Encoder(tokenizer, model.config.max_position_embeddings, manifest.template, invocation)
 
     def fit(self, examples: Sequence[Example], settings: TrainSettings) -> None:
         prompts = self.encoder.prompts(examples)
         answers = self.encoder.answers([example.answers[0] for example in examples])
         parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         optimizer = torch.optim.AdamW(parameters, lr=settings.learning_rate, fused=True)
-        batches = _by_length([p.length + len(a) for p, a in zip(prompts, answers)], settings.batch_size)
+        batches = _by_length([len(p.adapted + a) for p, a in zip(prompts, answers)], settings.batch_size)
         for _ in range(settings.epochs):
             for number in torch.randperm(len(batches)):
                 batch = batches[number]
-                loss = -self.logprobs([prompts[n].adapted for n in batch], [answers[n] for n in batch]).mean()
+                loss = -self.logprobs([prompts[n] for n in batch], [answers[n] for n in batch]).mean()
                 loss.backward()
                 torch.nn.utils.clip_grad_norm_(parameters, settings.max_grad_norm)
                 optimizer.step()
@@ -55,33 +54,40 @@ class PeftMember:
     @torch.inference_mode()
     def answer(self, examples: Sequence[Example], batch_size: int, max_new_tokens: int) -> list[Tokens]:
         """Generate, then score. In the loop the answer scored is the vote's; its own costs the same."""
-        prompts, end = [prompt.adapted for prompt in self.encoder.prompts(examples)], self.encoder.end
+        prompts, end = self.encoder.prompts(examples), self.encoder.end
         answers: list[Tokens] = [()] * len(prompts)
-        batches = _by_length([len(prompt) for prompt in prompts], batch_size)
-        for batch in batches:
-            inputs = self._left_padded([prompts[n] for n in batch])
+        for batch in _by_length([len(prompt.adapted) for prompt in prompts], batch_size):
+            own, options = [prompts[n] for n in batch], self.options(batch)
+            inputs = self.inputs(own, [()] * len(own))
             with self.accelerator.autocast():
                 output = self.model.generate(
-                    **inputs, max_new_tokens=max_new_tokens, do_sample=False, pad_token_id=end
+                    **inputs, **options, max_new_tokens=max_new_tokens, do_sample=False, pad_token_id=end
                 )
             for index, row in zip(batch, output[:, inputs["input_ids"].shape[1] :].tolist()):
                 answers[index] = tuple(row[: row.index(end) + 1] if end in row else row)
-        for batch in batches:
-            self.logprobs([prompts[n] for n in batch], [answers[n] for n in batch]).tolist()
+            del inputs
+            self.logprobs(own, [answers[n] for n in batch], **options).tolist()
         return answers
 
-    def logprobs(self, prompts: Sequence[Tokens], answers: Sequence[Tokens]) -> torch.Tensor:
+    def logprobs(self, prompts: Sequence[Prompt], answers: Sequence[Tokens], **options: Any) -> torch.Tensor:
         """Of every answer token in the batch, flat."""
-        inputs = self._left_padded([prompt + answer[:-1] for prompt, answer in zip(prompts, answers)])
-        positions = (inputs["attention_mask"].cumsum(dim=1) - 1).clamp(min=0)
-        targets, real = self._left_padded(answers).values()
+        inputs = self.inputs(prompts, [answer[:-1] for answer in answers])
+        inputs["position_ids"] = (inputs["attention_mask"].cumsum(dim=1) - 1).clamp(min=0)
+        cached = inputs["past_key_values"].get_seq_length() if "past_key_values" in inputs else 0
+        inputs |= {name: inputs[name][:, cached:] for name in ("input_ids", "position_ids")}
+        targets, real = self.left_padded(answers).values()
         with self.accelerator.autocast():
-            logits = self.model(
-                **inputs, position_ids=positions, logits_to_keep=targets.shape[1], use_cache=False
-            ).logits
+            logits = self.model(**inputs, **options, logits_to_keep=targets.shape[1], use_cache=False).logits
         return -F.cross_entropy(logits[real.bool()].float(), targets[real.bool()], reduction="none")
 
-    def _left_padded(self, rows: Sequence[Tokens]) -> dict[str, Any]:
+    def inputs(self, prompts: Sequence[Prompt], tails: Sequence[Tokens]) -> dict[str, Any]:
+        return self.left_padded([prompt.adapted + tail for prompt, tail in zip(prompts, tails)])
+
+    def options(self, batch: Sequence[int]) -> dict[str, Any]:
+        """Further arguments of the model, for the examples with these indices."""
+        return {}
+
+    def left_padded(self, rows: Sequence[Tokens]) -> dict[str, Any]:
         width, device = max(map(len, rows)), self.accelerator.device
         ids = [[self.encoder.end] * (width - len(row)) + list(row) for row in rows]
         mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]

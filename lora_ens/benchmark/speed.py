@@ -1,7 +1,7 @@
-"""Speed and memory beside a PEFT loop, in one run."""
+"""Speed and memory beside each way of running an ensemble with PEFT, in one run."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -9,24 +9,23 @@ from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from lora_ens.benchmark import contenders
 from lora_ens.benchmark.contenders import Timing
+from lora_ens.benchmark.workloads import Workload, workloads
 from lora_ens.config import DEFAULT_BACKBONE, Settings
 from lora_ens.errors import DataUnavailable
-from lora_ens.examples import Example
 from lora_ens.report.table import Cell, Table
-from lora_ens.tasks import load_task
-from lora_ens.tasks.task import Source
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Job = Callable[[], Timing]
+Jobs = dict[str, list[Callable[[], Timing]]]  # by contender: one job a batch size
 
-PEFT_BATCH_SIZES = (8, 32)
-ONE_AT_A_TIME = 8
+LOOP, MIXED, COPIED, MERGED = "PEFT loop", "PEFT mixed batches", "PEFT aLoRA, copied cache", "Merged models"
+OURS, ORDINARY, FAST = "lora-ens", "lora-ens, ordinary LoRA", "lora-ens, fast"
+PLAIN, ONE = "One plain model", "lora-ens, one member"
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,8 @@ class SpeedRun(Settings):
         members: The ensemble's size.
         examples: SQuAD examples to train on and to answer. Short prompts use half as many.
         rounds: How often to time each contender, in turns. The median is reported.
-        tasks: squad for passages, arithmetic for short prompts.
+        tasks: squad for passages, arithmetic for short prompts, shapes for unusual sizes.
+        batch_sizes: The peers answer at each. The fastest gives their time, and the first their memory.
     """
 
     data: str | None = None
@@ -48,16 +48,11 @@ class SpeedRun(Settings):
     examples: int = 120
     rounds: int = 1
     tasks: tuple[str, ...] = ("squad", "arithmetic")
+    batch_sizes: tuple[int, ...] = (8, 32)
 
     def __post_init__(self) -> None:
         self._number("examples", 2, whole=True)
         self._number("rounds", 1, whole=True)
-
-
-class Race(NamedTuple):
-    size: int
-    peft: list[Job]  # the fastest gives the time; the first, at batch size 8, the memory
-    ours: dict[str, Job]
 
 
 def in_fresh_process(job: Callable[[], T]) -> T:
@@ -65,81 +60,101 @@ def in_fresh_process(job: Callable[[], T]) -> T:
         return pool.submit(job).result()
 
 
-def _races(run: SpeedRun, name: str, folder: Path) -> Iterator[Race]:
-    squad = name == "squad"
-    label, size = ("SQuAD", run.examples) if squad else ("Short prompts", run.examples // 2)
-    task = load_task(Source(name, run.data if squad else None, size))
-    questions = task.tuning[:size]
-    logger.info("%s: training adapters to answer with.", label)
-    in_fresh_process(partial(contenders.prepare, run.backbone, run.members, task.training, folder))
+def _jobs(run: SpeedRun, work: Workload, folder: Path) -> Jobs:
+    """Unusual sizes meet only the loop, and the peer that is the fastest at usual ones."""
+    several = not work.training and len(work.calls[0]) > min(run.batch_sizes)
+    usual, contexts = bool(work.lessons), work.has_contexts
 
-    def peft(calls: Sequence[Sequence[Example]], sizes: Sequence[int]) -> list[Job]:
-        adapter = folder / "ordinary" / "seed-0"
-        return [partial(contenders.peft_answering, run.backbone, adapter, calls, size) for size in sizes]
+    def peft(way: str, kind: str = "ordinary") -> list[Callable[[], Timing]]:
+        sizes = run.batch_sizes if several else run.batch_sizes[:1]
+        return [partial(contenders.peft, way, folder / kind, work, size) for size in sizes]
 
-    def ours(kind: str, calls: Sequence[Sequence[Example]]) -> Job:
-        return partial(contenders.our_answering, folder / kind, calls)
+    def ours(kind: str) -> list[Callable[[], Timing]]:
+        return [partial(contenders.ours, folder / kind, work)]
 
-    yield Race(
-        len(task.training),
-        [partial(contenders.peft_training, run.backbone, task.training)],
-        {f"{label}, training": partial(contenders.our_training, run.backbone, run.members, task.training)},
-    )
-    answering = {f"{label}, answer and score": ours("default", [questions])}
-    if squad:
-        answering[f"{label}, answer and score, ordinary LoRA"] = ours("ordinary", [questions])
-    yield Race(len(questions), peft([questions], PEFT_BATCH_SIZES), answering)
-    if not squad:
-        alone = [[question] for question in questions[:ONE_AT_A_TIME]]
-        yield Race(len(alone), peft(alone, [1]), {f"{label}, one at a time": ours("default", alone)})
+    entries = {
+        LOOP: (True, peft("PeftMember")),
+        OURS: (True, ours("default")),
+        COPIED: (contexts, peft("CopiedCache", "default")),
+        ORDINARY: (usual and contexts and not work.training, ours("ordinary")),
+        MERGED: (not work.training and (usual or not contexts), peft("Merged")),
+        FAST: (usual and contexts, ours("fast")),
+        MIXED: (usual and not work.training, peft("MixedBatches")),
+        ONE: (usual, ours("one")),
+    }
+    return {name: jobs for name, (enters, jobs) in entries.items() if enters}
 
 
-def _rows(run: SpeedRun, race: Race) -> Iterator[list[Cell]]:
-    logger.info("Timing: %s.", "; ".join(race.ours))
-    jobs = [*race.peft, *race.ours.values()]
-    timings = []
-    for own in zip(*([in_fresh_process(job) for job in jobs] for _ in range(run.rounds))):
-        seconds, megabytes = median(t.seconds for t in own), median(t.megabytes for t in own)
-        timings.append(Timing(seconds, megabytes, own[0].answer_tokens))
-    peft = timings[0]
-    loop = run.members * min(timing.seconds for timing in timings[: len(race.peft)])
-    for label, ours in zip(race.ours, timings[len(race.peft) :]):
-        yield [
-            label,
-            race.size,
-            f"{loop:.0f} s",
-            f"{ours.seconds:.1f} s",
-            f"{loop / ours.seconds:.1f}x",
-            f"{peft.megabytes:.0f} MB",
-            f"{ours.megabytes:.0f} MB ({ours.megabytes / peft.megabytes:.2f}x)",
-            f"{peft.answer_tokens:.1f} / {ours.answer_tokens:.1f}" if ours.answer_tokens else "",
+def _race(run: SpeedRun, work: Workload, folder: Path) -> dict[str, Timing]:
+    logger.info("Timing: %s.", work.label)
+    jobs = _jobs(run, work, folder)
+    rounds = [
+        {name: list(map(in_fresh_process, own)) for name, own in jobs.items()} for _ in range(run.rounds)
+    ]
+    timings = {
+        name: rounds[0][name][0]._replace(
+            seconds=median(min(timing.seconds for timing in own[name]) for own in rounds),
+            megabytes=median(own[name][0].megabytes for own in rounds),
+        )
+        for name in jobs
+    }
+    if merged := timings.get(MERGED):
+        timings[PLAIN] = merged._replace(seconds=merged.seconds / work.members)
+    return timings
+
+
+def _table(work: Workload, timings: dict[str, Timing], rate: float) -> Table:
+    loop = timings[LOOP]
+
+    def row(name: str, own: Timing) -> list[Cell]:
+        # Ordinary LoRA meets the peers that run the same adapters.
+        peers = [LOOP, MIXED, MERGED] if name == ORDINARY else [LOOP, MIXED, MERGED, COPIED]
+        fastest = min(timings[peer].seconds for peer in peers if peer in timings)
+        return [
+            name,
+            f"{own.seconds:.1f} s",
+            "" if name in (PLAIN, ONE) else f"{loop.seconds / own.seconds:.1f}x",
+            f"{fastest / own.seconds:.1f}x" if name in (OURS, ORDINARY, FAST) else "",
+            f"{own.operations / own.seconds / rate:.0%}" if own.operations and name != FAST else "",
+            f"{own.megabytes:,.0f} MB ({own.megabytes / loop.megabytes:.2f}x)",
+            f"{own.answer_tokens:.1f}" if own.answer_tokens else "",
         ]
 
+    order = (LOOP, MIXED, MERGED, COPIED, ORDINARY, OURS, FAST, PLAIN, ONE)
+    return Table(
+        f"{work.label}: {work.size:,} examples, {work.members} members",
+        "",
+        ["contender", "time", "over the loop", "over the fastest peer", "of the rate", "memory", "tokens"],
+        [row(name, timings[name]) for name in order if name in timings],
+    )
 
-def measure(run: SpeedRun) -> Table:
-    rows: list[list[Cell]] = []
+
+def _prepare(work: Workload, folder: Path) -> None:
+    from lora_ens.benchmark import entrants  # only the timed processes may hold torch
+
+    entrants.prepare(work, folder)
+
+
+def measure(run: SpeedRun) -> Iterator[Table]:
+    rates = in_fresh_process(contenders.product_rates)
+    yield Table(
+        "Matrix-product rates in float32",
+        "Below, 'of the rate' is the products that a job needs, over its time, as a share of the first. "
+        "Memory is a fresh process's peak resident size; merged models need that of one for each member.",
+        ["product", "GFLOP/s"],
+        [[name, f"{rate / 1e9:,.0f}"] for name, rate in zip(("lora-ens's", "torch's default"), rates)],
+    )
     for name in run.tasks:
         try:
-            with TemporaryDirectory() as folder:
-                rows += [row for race in _races(run, name, Path(folder)) for row in _rows(run, race)]
+            works = list(workloads(name, run.data, run.backbone, run.members, run.examples))
         except DataUnavailable:
             logger.warning(
-                "Leaving out SQuAD, whose data is out of reach. Pass it with: make bench DATA=folder"
+                "Leaving out %s: SQuAD is out of reach. Pass it with: make bench DATA=folder", name
             )
-    return Table(
-        f"{run.members} members of {run.backbone} beside a PEFT loop with ordinary LoRA",
-        f"The loop's time is {run.members} times that of one member, at the faster of batch sizes 8 and 32 "
-        "when answering. Memory is the peak resident size of a fresh process; PEFT's is one model at batch "
-        "size 8. Answer tokens are PEFT's mean, then ours.",
-        [
-            "work",
-            "examples",
-            "PEFT loop",
-            "lora-ens",
-            "speed-up",
-            "PEFT memory",
-            "our memory",
-            "answer tokens",
-        ],
-        rows,
-    )
+            continue
+        with TemporaryDirectory() as scratch:
+            for work in works:
+                folder = Path(scratch, "taught" if work.lessons else work.label)
+                if not folder.exists():
+                    in_fresh_process(partial(_prepare, work, folder))
+                yield _table(work, _race(run, work, folder), max(rates))

@@ -14,7 +14,7 @@ class TrainRun(Settings):
 
     Args:
         backbone: A Hub id or a local folder.
-        precision: Of the backbone's weights.
+        precision: Of the backbone's weights. Default: fp32.
         members: How many adapters to train.
         seed: The first member's seed.
         out: The folder to write. Default: adapters/<task>.
@@ -26,7 +26,7 @@ class TrainRun(Settings):
     seed: int = 0
     out: str | None = None
     overwrite: bool = False
-    precision: Precision = "fp32"
+    precision: Precision | None = None
 
 
 def train_task(source: Source, run: TrainRun, adapter: AdapterSettings, training: TrainSettings) -> Path:

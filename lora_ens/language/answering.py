@@ -1,12 +1,14 @@
 """One call of `predict` or `score`: batches within the memory bound, written, voted on and judged."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
 import torch
 
+from lora_ens.calibration import Calibrator
 from lora_ens.config import AnswerSettings
 from lora_ens.examples import Example
 from lora_ens.language import head
@@ -19,7 +21,7 @@ from lora_ens.language.forward import Contexts, read_in_passes
 from lora_ens.language.stack import Stack
 from lora_ens.language.template import Encoder, Prompt
 from lora_ens.language.tree import Tokens, Tree
-from lora_ens.language.voting import rank
+from lora_ens.language.voting import Candidate, rank
 from lora_ens.matching import Same
 from lora_ens.prediction import Prediction
 from lora_ens.seeds import seed_for, stream
@@ -31,6 +33,7 @@ BATCH_TOKENS, ACCELERATOR_BATCH_TOKENS = 4096, 32768
 # planned again for more if the cache fills; seeds belong to prompts, so that changes no result.
 EXPECTED_ANSWER_TOKENS = 12
 
+Ranking = Callable[..., list[Candidate]]
 Trees = dict[int, Tree]  # by the index of a prompt
 
 
@@ -46,17 +49,24 @@ class Answering:
         self.contexts = Contexts(backbone)
         self.limit = settings.batch_tokens or (ACCELERATOR_BATCH_TOKENS if backbone.paged else BATCH_TOKENS)
         self.arena = Arena(backbone, self.limit)
+        self.texts: dict[Prompt, tuple[str, str]] = {}  # the context, as far as it is read, and the prompt
 
     def encode(self, examples: Sequence[Example], first: int = 1) -> list[Prompt]:
         prompts = self.encoder.prompts(examples, first)
+        for index, (prompt, example) in enumerate(zip(prompts, examples)):
+            start, end = self.encoder.excerpts.get(index, (None, None))
+            self.texts[prompt] = example.context[start:end], example.prompt
         if choices := self.settings.choices:
             self.encoder.require_room(
                 prompts, [max(self.encoder.answers(choices), key=len)] * len(prompts), first
             )
         return prompts
 
-    def predict(self, prompts: Sequence[Prompt], same: Same) -> Iterator[dict[int, Prediction]]:
+    def predict(
+        self, prompts: Sequence[Prompt], same: Same, chooser: Calibrator | None
+    ) -> Iterator[dict[int, Prediction]]:
         """Yield each batch's predictions under their prompts' indices."""
+        ranking = partial(rank, same=same, chooser=chooser)
         left, expected = set(range(len(prompts))), EXPECTED_ANSWER_TOKENS
         while left:
             indices = sorted(left)
@@ -64,7 +74,7 @@ class Answering:
             rooms = [self._room(prompt) for prompt in waiting]
             try:
                 for batch in self._batches(waiting, [self.samples * min(room, expected) for room in rooms]):
-                    done = self._predict_batch(waiting, batch, same, may_replan=expected < max(rooms))
+                    done = self._predict_batch(waiting, batch, ranking, may_replan=expected < max(rooms))
                     left -= {indices[index] for index in done}
                     yield {indices[index]: prediction for index, prediction in done.items()}
             except _CacheFull:
@@ -72,7 +82,10 @@ class Answering:
 
     def score(self, prompts: Sequence[Prompt], answers: Sequence[Tokens]) -> Iterator[dict[int, Prediction]]:
         for evidence in self._judge_afresh(prompts, answers):
-            yield {index: self._record(answers[index], found) for index, found in evidence.items()}
+            yield {
+                index: self._record(prompts[index], answers[index], found)
+                for index, found in evidence.items()
+            }
 
     def choose(self, prompts: Sequence[Prompt], choices: Sequence[str]) -> Iterator[dict[int, Prediction]]:
         """Score every choice after each prompt. They share the prompt's nodes, so it is read once."""
@@ -81,8 +94,8 @@ class Answering:
         for evidence in self._judge_afresh([p for p in prompts for _ in choices], answers * len(prompts)):
             for index, found in evidence.items():
                 waiting.setdefault(index // count, {})[index % count] = (
-                    self._record(answers[index % count], found),
-                    found,
+                    self._record(prompts[index // count], answers[index % count], found),
+                    self._with_texts(prompts[index // count], answers[index % count], found),
                 )
             whole = {index: waiting.pop(index) for index in list(waiting) if len(waiting[index]) == count}
             yield {index: among(choices, [own[n] for n in range(count)]) for index, own in whole.items()}
@@ -117,7 +130,7 @@ class Answering:
         read_in_passes(self.backbone, self.stack, trees)
 
     def _predict_batch(
-        self, prompts: Sequence[Prompt], batch: Sequence[Bundle], same: Same, may_replan: bool
+        self, prompts: Sequence[Prompt], batch: Sequence[Bundle], ranking: Ranking, may_replan: bool
     ) -> dict[int, Prediction]:
         settings = self.settings
         drafts: dict[int, list[Prediction]] = {index: [] for bundle in batch for index in bundle.indices}
@@ -128,15 +141,17 @@ class Answering:
         entries = []
         for index, own in drafts.items():
             ties = stream(settings.seed, prompts[index]) if settings.sampling_temperature else None
-            ranked = rank(own, same, ties)
-            entries += [(index, entry) for entry in (ranked[:1] if settings.choose == "vote" else ranked)]
+            ranked = ranking(own, ties=ties)
+            entries += [
+                (index, entry) for entry in (ranked if settings.choose == "likelihood" else ranked[:1])
+            ]
         indices = [index for index, _ in entries]
         answers = [tuple(entry.draft.token_ids) for _, entry in entries]
         evidence = self._judge_written([prompts[index] for index in indices], answers, indices, trees)
 
         candidates: dict[int, list[Prediction]] = {index: [] for index in drafts}
         for (index, entry), answer, found in zip(entries, answers, evidence):
-            candidates[index].append(self._record(answer, replace(found, votes=entry.votes)))
+            candidates[index].append(self._record(prompts[index], answer, replace(found, votes=entry.votes)))
         return {index: self._chosen(own, drafts[index]) for index, own in candidates.items()}
 
     def _write(
@@ -161,7 +176,8 @@ class Answering:
         write(self.backbone, [draft for _, draft in drafts], self.settings.sampling_temperature, read)
         for index, draft in drafts:
             tokens, logprobs, entropy = zip(*draft.steps)
-            yield index, self._record(tokens, Evidence.of_one_member(np.array(logprobs), np.array(entropy)))
+            evidence = Evidence.of_one_member(np.array(logprobs), np.array(entropy))
+            yield index, self._record(prompts[index], tokens, evidence)
 
     def _judge_written(
         self, prompts: Sequence[Prompt], answers: Sequence[Tokens], indices: Sequence[int], trees: Trees
@@ -209,11 +225,14 @@ class Answering:
         parts = np.split(values.cpu().double().numpy(), ends, axis=1)
         return [Evidence(own[:members], own[members:-2], own[-2], own[-1]) for own in parts]
 
-    def _record(self, answer: Tokens, evidence: Evidence) -> Prediction:
-        encoder = self.encoder
-        pieces = [encoder.piece(token) for token in answer]
+    def _with_texts(self, prompt: Prompt, answer: Tokens, evidence: Evidence) -> Evidence:
+        context, question = self.texts[prompt]
+        return replace(evidence, context=context, prompt=question, answer=self.encoder.text(answer))
+
+    def _record(self, prompt: Prompt, answer: Tokens, evidence: Evidence) -> Prediction:
+        pieces, cut_off = [self.encoder.piece(token) for token in answer], answer[-1] != self.encoder.end
         return Prediction.from_evidence(
-            encoder.text(answer), pieces, list(answer), answer[-1] != encoder.end, evidence
+            pieces, list(answer), cut_off, self._with_texts(prompt, answer, evidence)
         )
 
     def _chosen(self, candidates: list[Prediction], drafts: list[Prediction]) -> Prediction:

@@ -55,8 +55,8 @@ class Backbone:
         self.body: nn.Module = model.base_model.to(self.device)
         blocks = next(child for child in self.body.children() if isinstance(child, nn.ModuleList))
         blocks[-1].mlp = WantedOnly(blocks[-1].get_submodule("mlp"))
-        for block in blocks:
-            block.forward = partial(run_block, block.forward)
+        for number, block in enumerate(blocks):
+            block.forward = partial(run_block, number, block.forward)
         _loaded[self.name, weights] = self
 
     def require_same(self, fingerprint: str, name: str, trained: object) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from lora_ens import selection, sharing
 from lora_ens.abstention import Threshold
-from lora_ens.calibration import CannotCalibrate
+from lora_ens.calibration import Calibrator, CannotCalibrate
 from lora_ens.config import (
     DEFAULT_BACKBONE,
     MAX_MEMBERS,
@@ -72,7 +72,7 @@ class LoraEnsemble:
         adapter = AdapterSettings().updated(**settings)
         matcher(match)
         self.match = match
-        backbone = _loaded(backbone, precision)
+        backbone = _loaded(backbone, precision, adapter.default_precision)
         self._roster = Roster(
             backbone, [Member.fresh(f"seed-{seed + n}", backbone, adapter) for n in range(members)]
         )
@@ -224,12 +224,14 @@ class LoraEnsemble:
         learning = (
             self._manifest,
             given,
-            partial(self.predict, **settings),
+            partial(self._predict, settings),
             matcher(self.match),
             self._conditions(settings),
         )
         if max_error is None:
-            self._manifest = trust.calibrated(*learning)
+            chosen = self._answer_settings(settings)
+            may_choose = not (chosen.choose or chosen.choices or chosen.sampling_temperature)
+            self._manifest = trust.calibrated(*learning, may_choose)
         else:
             self._manifest = trust.with_threshold(*learning, float(max_error), float(probability))
         return self
@@ -249,20 +251,27 @@ class LoraEnsemble:
         if calibration is None:
             return self._manifest.why_uncalibrated
         changed = trust.changed(calibration.conditions, self._conditions(settings))
+        if calibration.chooser and not settings.get("choose"):  # it lapses with the rest, and is no cause
+            changed = [name for name in changed if name != "choose"]
         return f"It was calibrated before a change of {' and '.join(changed)}." if changed else None
 
     def predict(self, prompts: Any, **settings: Any) -> list[Prediction]:
         """Answer a list of strings, or of dicts with prompt and context. `settings`: see `AnswerSettings`."""
+        now, examples = self._conditions(settings), read_examples(prompts, labelled=False)
+        predictions = self._predict(settings, examples, trust.chooser_for(self._manifest, now))
+        return trust.with_trust(predictions, self._manifest, now)
+
+    def _predict(
+        self, settings: dict[str, Any], examples: Sequence[Example], chooser: Calibrator | None
+    ) -> list[Prediction]:
         answering = self._answering(settings)
-        encoded = answering.encode(read_examples(prompts, labelled=False))
-        choices, same = answering.settings.choices, matcher(self.match)
+        encoded, choices, same = answering.encode(examples), answering.settings.choices, matcher(self.match)
 
         def work(own: list[int]) -> Any:
             part = [encoded[index] for index in own]
-            return answering.choose(part, choices) if choices else answering.predict(part, same)
+            return answering.choose(part, choices) if choices else answering.predict(part, same, chooser)
 
-        predictions = gather("Answering", encoded, answering.encoder.excerpts, work)
-        return trust.with_trust(predictions, self._manifest, self._conditions(settings))
+        return gather("Answering", encoded, answering.encoder.excerpts, work)
 
     def score(self, prompts: Any, answers: Sequence[str], **settings: Any) -> list[Prediction]:
         """Judge answers of your own. No member writes one, so there are no samples and no confidence."""
@@ -274,8 +283,8 @@ class LoraEnsemble:
         texts = [as_text(answer, f"Answer {number}") for number, answer in enumerate(answers, 1)]
         if missing := [n for n, answer in enumerate(answers, 1) if answer is None or answer != answer]:
             raise LoraEnsError(f"Answer {missing[0]} is missing. Fill it in or leave its prompt out.")
-        answering = self._answering(settings)
-        encoded, tokens = answering.encoder.prompts(given), answering.encoder.answers(texts)
+        answering = self._answering(settings | {"choices": []})
+        encoded, tokens = answering.encode(given), answering.encoder.answers(texts)
         answering.encoder.require_room(encoded, tokens)
 
         def work(own: list[int]) -> Any:
@@ -337,21 +346,20 @@ class LoraEnsemble:
 
     def _conditions(self, given: dict[str, Any]) -> trust.Conditions:
         settings = self._answer_settings(given)
-        return {
+        now = {
             "members": self._roster.checksum,
             "precision": self.backbone.precision,
             "match": describe(self.match),
             "estimator": settings.estimator,
             "temperature": settings.sampling_temperature,
-            "choose": settings.choose,
+            "choose": settings.choose or trust.LEARNED,
             "choices": settings.choices and sorted(settings.choices),
         }
+        return now if settings.choose or trust.chooser_for(self._manifest, now) else now | {"choose": "vote"}
 
 
-def _loaded(
-    backbone: PathLike | Backbone, precision: Precision | None, saved: Precision = "fp32"
-) -> Backbone:
-    weights = precision or saved
+def _loaded(backbone: PathLike | Backbone, precision: Precision | None, default: Precision) -> Backbone:
+    weights = precision or default
     if not isinstance(backbone, Backbone):
         return load_backbone(backbone, weights)
     return backbone if precision in (None, backbone.weights) else shared_backbone(backbone.name, weights)

@@ -9,6 +9,7 @@ from lora_ens.language.batching import pack
 from lora_ens.language.blocks import Blocks
 from lora_ens.language.pages import Pages
 from lora_ens.language.route import Dropout, Owners, Route
+from lora_ens.language.shared import Shared
 from lora_ens.language.stack import Stack
 from lora_ens.language.tree import Lane, Tokens, Tree
 
@@ -46,6 +47,7 @@ def read(
         tokens += lane.tokens[lane.read :]
         positions += [start + lane.depth(node) for node in lane.unread]
     layout = (Pages if backbone.paged else Blocks)(trees, starts, backbone.device)
+    shared = Shared.of(trees, starts, stack.first_block, backbone.device) if stack else None
     for lane in starts:
         lane.read = len(lane.tokens)
 
@@ -59,6 +61,7 @@ def read(
         wanted_owners=Owners(wanted_counts, backbone.device),
         dropout=dropout or {},
         recompute=recompute,
+        shared=shared,
     )
     states = backbone.states(tensor(tokens), tensor(positions), layout, route)
     for (_, lane, node), state in zip(wanted, states.unbind()):

@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from lora_ens.config import AdapterSettings, require_number
+from lora_ens.config import AdapterSettings
 from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.language.backbone import Backbone
 from lora_ens.language.tree import Tokens
@@ -75,10 +75,8 @@ class Member:
             "fan_in_fan_out": backbone.is_conv1d,
             "inference_mode": True,
         }
-        if settings.first_block:
-            blocks = backbone.cache_shape[0]
-            require_number("first_block", settings.first_block, 0, blocks - 1, whole=True)
-            config["layers_to_transform"] = list(range(settings.first_block, blocks))
+        if (blocks := settings.adapted_blocks(backbone.cache_shape[0])).start:
+            config["layers_to_transform"] = list(blocks)
         generator = torch.Generator().manual_seed(seed_for(name, "initialisation"))
         weights = {}
         for layer in _targets(config, backbone):

@@ -1,7 +1,7 @@
 """How long training will take."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -10,18 +10,23 @@ from lora_ens.language.product import product
 from lora_ens.language.template import Prompt
 from lora_ens.language.tree import Tokens
 
-EFFICIENCY = 0.75  # the share of the matrix-product rate that training reaches
+EFFICIENCY = 0.6  # the share of the matrix-product rate that training reaches
 SECONDS_A_BLOCK = 0.003  # of each step, whatever its size: the cost of the calls
 ANSWERING_COST = 1.2  # of calibrating on an example, in forward passes of it
 
 
-def product_rate(device: torch.device, dtype: torch.dtype = torch.float32, repeats: int = 3) -> float:
+def product_rate(
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
+    repeats: int = 3,
+    multiply: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = product,
+) -> float:
     """Floating-point operations a second, at best."""
     side = 1024 if device.type == "cpu" else 4096
     x, seconds = torch.rand(side, side, device=device, dtype=dtype), []
     for _ in range(repeats + 1):
         began = time.perf_counter()
-        product(x, x)[0, 0].item()
+        multiply(x, x)[0, 0].item()
         seconds.append(time.perf_counter() - began)
     return 2 * side**3 / min(seconds)
 

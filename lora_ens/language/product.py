@@ -37,7 +37,9 @@ class Weight(NamedTuple):
     def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if torch.is_autocast_enabled(device := x.device.type):
             x = x.to(torch.get_autocast_dtype(device))
-        return _Product.apply(x, self, bias) if x.requires_grad else product(x, self.unpack(), bias).to(x.dtype)
+        return (
+            _Product.apply(x, self, bias) if x.requires_grad else product(x, self.unpack(), bias).to(x.dtype)
+        )
 
 
 class _Product(torch.autograd.Function):

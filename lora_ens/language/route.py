@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lora_ens.language.shared import Shared
+
 Dropout = dict[int, tuple[float, int]]  # by member: its rate, and the seed of its masks in this pass
 
 
@@ -50,6 +52,7 @@ class Route:
     wanted_owners: Owners
     dropout: Dropout
     recompute: bool  # gradient checkpointing
+    shared: Shared | None
 
     @contextmanager
     def followed(self) -> Iterator[None]:
@@ -63,9 +66,11 @@ class Route:
 ROUTE: ContextVar[Route] = ContextVar("route")
 
 
-def run_block(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def run_block(number: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A block's forward pass. Under gradient checkpointing it runs again in backward, on the same route."""
     route = ROUTE.get()
+    if route.shared and number < route.shared.blocks:
+        return route.shared.run(forward, *args, **kwargs)
     if not route.recompute:
         return forward(*args, **kwargs)
     return checkpoint(route.followed()(forward), *args, use_reentrant=False, **kwargs)

@@ -30,6 +30,7 @@ class Stack:
                 a[index, : len(own_a)], b[index, : len(own_a)] = own_a, own_b.T
                 scale[index] = member.scale(layer)
             self.factors[layer] = Factors(a, b, scale)
+        self.first_block = min(map(_block_number, self.factors), default=0)
 
     def parameters(self) -> list[Tensor]:
         """Each with members along its first axis."""
@@ -48,3 +49,7 @@ class Stack:
             )
             for index, member in enumerate(self.members)
         ]
+
+
+def _block_number(layer: str) -> int:
+    return next(int(part) for part in layer.split(".") if part.isdigit())

@@ -18,8 +18,10 @@ ROOT = -1
 class Lane:
     """One member's prefix tree. A node is a token; its number is also its slot in the cache."""
 
-    def __init__(self) -> None:
+    def __init__(self, numbering: dict[tuple[int, int], int] | None = None) -> None:
         self.tokens: list[int] = []
+        self.paths: list[int] = []  # alike for nodes with the same tokens before them, in lanes of one tree
+        self._numbering = {} if numbering is None else numbering
         self.ancestors: list[int] = []  # bit n is set where the node attends to node n
         self.wanted: list[bool] = []  # whether the node's final hidden state is needed
         self.states: dict[int, Tensor] = {}  # those states, once computed
@@ -40,6 +42,8 @@ class Lane:
         if node is None or (wanted and node < self.read and not self.wanted[node]):
             node = self._children[parent, token] = len(self.tokens)
             self.tokens.append(token)
+            path = ROOT if parent == ROOT else self.paths[parent], token
+            self.paths.append(self._numbering.setdefault(path, len(self._numbering)))
             self.ancestors.append((0 if parent == ROOT else self.ancestors[parent]) | 1 << node)
             self.wanted.append(False)
         self.wanted[node] |= wanted
@@ -62,7 +66,8 @@ class Tree:
     """The lanes of several members after one frozen context, with their keys and values."""
 
     def __init__(self, members: Sequence[int], context: "Tree | None" = None) -> None:
-        self.lanes = {member: Lane() for member in members}
+        numbering: dict[tuple[int, int], int] = {}
+        self.lanes = {member: Lane(numbering) for member in members}
         self.context = context
         self.start = len(context.lanes[0].tokens) if context else 0
         # A tree keeps its keys and values in one of these two, as `blocks` or `pages` would have it.

@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from lora_ens.abstention import Score, Threshold
-from lora_ens.calibration import Calibration, CannotCalibrate
+from lora_ens.calibration import Calibration, Calibrator, CannotCalibrate
 from lora_ens.examples import Example
 from lora_ens.language.manifest import Manifest
+from lora_ens.language.voting import learn_chooser, rank
 from lora_ens.matching import Same, is_right
 from lora_ens.prediction import Prediction
 from lora_ens.seen import mark, unseen
@@ -17,7 +18,9 @@ from lora_ens.seen import mark, unseen
 logger = logging.getLogger(__name__)
 
 Conditions = dict[str, Any]
-Predict = Callable[[Sequence[Example]], list[Prediction]]
+Predict = Callable[[Sequence[Example], Calibrator | None], list[Prediction]]  # given a chooser
+
+LEARNED = "learned"  # the condition "choose" of a calibration that has a chooser
 
 
 def changed(saved: Conditions, now: Conditions) -> list[str]:
@@ -29,6 +32,11 @@ def in_force(manifest: Manifest, now: Conditions) -> Manifest:
     parts = {"calibration": manifest.calibration, "threshold": manifest.threshold}
     void: dict[str, Any] = {name: None for name, own in parts.items() if own and changed(own.conditions, now)}
     return replace(manifest, **void)
+
+
+def chooser_for(manifest: Manifest, now: Conditions) -> Calibrator | None:
+    calibration = in_force(manifest, now).calibration
+    return calibration.chooser if calibration else None
 
 
 def with_trust(predictions: list[Prediction], manifest: Manifest, now: Conditions) -> list[Prediction]:
@@ -56,9 +64,22 @@ def untrained(examples: Sequence[Example], manifest: Manifest) -> list[Example]:
 
 
 def calibrated(
-    manifest: Manifest, examples: list[Example], predict: Predict, same: Same, now: Conditions
+    manifest: Manifest,
+    examples: list[Example],
+    predict: Predict,
+    same: Same,
+    now: Conditions,
+    may_choose: bool,
 ) -> Manifest:
-    calibration = Calibration.fit(predict(examples), examples, same, now)
+    predictions = predict(examples, None)
+    chooser = learn_chooser(predictions, examples, same) if may_choose else None
+    if chooser:
+        picks = [rank(p.drafts, same, None, chooser)[0].draft for p in predictions]
+        other = [n for n, p in enumerate(predictions) if picks[n].token_ids != p.token_ids]
+        for n, prediction in zip(other, predict([examples[n] for n in other], chooser)):
+            predictions[n] = prediction
+    now = now | ({"choose": LEARNED if chooser else "vote"} if may_choose else {})
+    calibration = replace(Calibration.fit(predictions, examples, same, now), chooser=chooser)
     if manifest.threshold:
         logger.warning("The abstention threshold is dropped. Calibrate with max_error to set another.")
     return replace(manifest, calibration=calibration, why_uncalibrated=None, threshold=None)
@@ -84,12 +105,17 @@ def with_threshold(
     score: Score = "confidence" if 2 * len(new) > len(examples) else "likelihood"
     if score == "confidence":
         examples = [examples[index] for index in new]
-    predictions = predict(examples)
+    predictions = with_trust(predict(examples, chooser_for(manifest, now)), manifest, now)
     right = [is_right(same, p.answer, example.answers) for p, example in zip(predictions, examples)]
     threshold = Threshold.fit(predictions, right, score, max_error, probability, now)
     if not calibration:
         with suppress(CannotCalibrate):
             manifest = calibrated(
-                replace(manifest, threshold=None), examples, lambda _: predictions, same, now
+                replace(manifest, threshold=None),
+                examples,
+                lambda *_: predictions,
+                same,
+                now,
+                may_choose=False,
             )
     return replace(manifest, threshold=threshold)
