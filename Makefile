@@ -27,7 +27,7 @@ DATA_FLAG = $(if $(DATA),--data "$(DATA)")
 
 ifneq ($(filter train-adapters,$(MAKECMDGOALS)),)
 ifeq ($(wildcard $(CONFIG)),)
-$(error Usage: make train-adapters TASK=mutation|arithmetic|squad [DATA=folder] [PRESET=paper] [OUT=folder] [OVERWRITE=1])
+$(error Usage: make train-adapters TASK=mutation|arithmetic|squad [DATA=folder] [PRESET=paper|fast] [OUT=folder] [OVERWRITE=1])
 endif
 endif
 
@@ -43,5 +43,5 @@ boost: $(READY)
 	.venv-peers/bin/pip install --quiet ngboost==0.7.1 catboost==1.2.10 mapie==1.6.0 scikit-learn==1.9.1
 	touch $@
 
-bench: $(READY) $(if $(DATA),.venv-peers/.installed)
-	$(BIN)/python recipes/bench.py $(DATA_FLAG) $(ARGS)
+bench: $(READY) $(if $(QUICK),,$(if $(DATA),.venv-peers/.installed))
+	$(BIN)/python recipes/bench.py $(if $(QUICK),--config recipes/configs/bench-quick.yaml) $(DATA_FLAG) $(ARGS)

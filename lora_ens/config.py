@@ -153,8 +153,8 @@ class AnswerSettings(Settings):
         estimator: ensemble, single (the first member) or single_sampled (ten samples of the first member).
         choose: vote takes the most common answer; likelihood, the one the members find likeliest on average.
             Default: the rule that calibration learned, if any; otherwise vote.
-        batch_tokens: Most tokens whose keys and values are held at once. Bounds memory. Default: 4,096, or
-            32,768 on a GPU.
+        batch_tokens: Most tokens whose keys and values are held at once. Bounds memory. Default: up to
+            4,096, or 32,768 on a GPU.
         choices: The only answers allowed; each is scored, and none is written. Default: those given in
             training, if any. An empty list lets members write.
     """

@@ -1,6 +1,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from lora_ens.benchmark.regression import scale
 from lora_ens.benchmark.regression.peers import PeerRun, compare
 from lora_ens.benchmark.speed import SpeedRun, measure
 from lora_ens.commandline import run
@@ -13,6 +14,8 @@ def main(plan: SpeedRun, peers: PeerRun) -> None:
         nested = plan.data and Path(plan.data, "squad").is_dir()
         for table in measure(replace(plan, data=f"{plan.data}/squad") if nested else plan):
             print_tables([table])
+    if "shapes" in plan.tasks:
+        print_tables([scale.measure(scale.ROWS)])
     print_tables(compare(peers, plan.data, plan.backbone))
 
 

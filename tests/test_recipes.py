@@ -1,5 +1,6 @@
 """The scripts that users run, end to end on a tiny model."""
 
+import json
 import re
 import runpy
 import shutil
@@ -20,8 +21,8 @@ from tiny import (
     write_squad,
 )
 
-from lora_ens.benchmark import contenders, costs, levers, sizes, speed
-from lora_ens.benchmark.regression import peers
+from lora_ens.benchmark import contenders, costs, levers, sizes, speed, workloads
+from lora_ens.benchmark.regression import peers, scale
 from lora_ens.benchmark.rows import Evaluation
 from lora_ens.matching import same_text
 
@@ -109,7 +110,12 @@ def test_a_finished_ensemble_is_replaced_only_when_asked(train, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "config", sorted(path.stem for path in RECIPES.glob("configs/*.yaml") if path.stem != "levers")
+    "config",
+    sorted(
+        path.stem
+        for path in RECIPES.glob("configs/*.yaml")
+        if "task:" in path.read_text() and path.stem != "levers"
+    ),
 )
 def test_every_config_parses_and_bad_input_writes_nothing(train, tmp_path, config):
     with pytest.raises(SystemExit, match="Error: rank is 0"):
@@ -137,6 +143,26 @@ def test_the_speed_benchmark_has_a_table_for_each_workload(recipe, gpt2, tmp_pat
     printed = recipe("bench.py", *flags, "--data", write_squad(tmp_path / "data"))
     rows = [printed.count(f"| {name}  ") for name in (speed.LOOP, speed.MERGED, speed.FAST)]
     assert rows == [5, 3, 2] and printed.count(speed.ONE) == 5 and printed.count(speed.COPIED) == 2
+
+
+def test_unusual_sizes_are_timed(recipe, gpt2, tmp_path, monkeypatch):
+    monkeypatch.setattr(speed, "in_fresh_process", lambda job: job())
+    monkeypatch.setattr(contenders, "product_rates", lambda: (1e9, 1e9))
+    monkeypatch.setattr(workloads, "OTHER_BACKBONE", gpt2.name)
+    monkeypatch.setattr(workloads, "MANY_PROMPTS", 9)
+    monkeypatch.setattr(scale, "ROWS", [60])
+    flags = ["--backbone", gpt2.name, "--members", 2, "--tasks", "[shapes]", "--tables", "[]"]
+    printed = recipe("bench.py", *flags, "--batch_sizes", "[8]", "--data", write_squad(tmp_path / "data"))
+    assert printed.count(speed.LOOP) == 6 and "| 60 " in printed
+
+
+def test_a_local_copy_is_recorded_under_its_name_on_the_hub(train, tmp_path):
+    flags = ["--data", write_squad(tmp_path / "data"), "--calibration_size", 0]
+    with pytest.raises(SystemExit, match="no training article '2008"):
+        train("squad-shipped", *flags)
+    train("squad-shipped", *flags, "--articles", "[t1]")
+    source = json.loads(Path("adapters/squad/ensemble.json").read_text())["source"]
+    assert (source["data"], source["articles"]) == ("hub:rajpurkar/squad", ["t1"])
 
 
 def test_levers_are_compared_with_the_first_run(recipe, llama, tmp_path, monkeypatch):

@@ -1,13 +1,14 @@
-"""What more members gain, and whether the vote or likelihood should choose. One run answers for all sizes."""
+"""What more members gain, and which rule should choose among them. One run answers for all sizes."""
 
 from collections.abc import Sequence
-from typing import get_args
 
 import numpy as np
 
 from lora_ens import metrics
+from lora_ens.calibration import Calibrator
 from lora_ens.config import Choice
 from lora_ens.examples import Example
+from lora_ens.language import trust
 from lora_ens.language.ensemble import LoraEnsemble
 from lora_ens.language.voting import rank
 from lora_ens.matching import Same, is_right, matcher
@@ -19,19 +20,20 @@ from lora_ens.uncertainty import Array
 SIZES = (1, 3, 5, 10)
 
 
-def answer_of(p: Prediction, members: slice, choose: Choice, same: Same) -> tuple[str, float]:
+def answer_of(p: Prediction, members: slice, choose: Choice | Calibrator, same: Same) -> tuple[str, float]:
     """The answer and likelihood that these members alone would have given."""
     scored = {tuple(own.token_ids): own.token_logprobs[members].sum(axis=1) for own in p.candidates}
-    ranked = [entry.draft for entry in rank(p.drafts[members], same, None)]
+    chooser = choose if isinstance(choose, Calibrator) else None
+    ranked = [entry.draft for entry in rank(p.drafts[members], same, None, chooser)]
     options = [(draft.answer, float(np.exp(scored[tuple(draft.token_ids)]).mean())) for draft in ranked]
-    return options[0] if choose == "vote" else max(options, key=lambda option: option[1])
+    return max(options, key=lambda option: option[1]) if choose == "likelihood" else options[0]
 
 
 def compare(ensemble: LoraEnsemble, examples: Sequence[Example]) -> Table:
     predictions, same = ensemble.predict(examples, choose="likelihood"), matcher(ensemble.match)
     counts, total = metrics.resamples([example.group for example in examples]), len(ensemble.members)
 
-    def measured(size: int, choose: Choice) -> Array:
+    def measured(size: int, choose: Choice | Calibrator) -> Array:
         """Exact match and AURC, as the mean over disjoint sets of members."""
         values = []
         for start in range(0, total - size + 1, size):
@@ -52,11 +54,12 @@ def compare(ensemble: LoraEnsemble, examples: Sequence[Example]) -> Table:
         ]
 
     single = measured(1, "vote")
-    vote, likelihood = (measured(total, choose) for choose in get_args(Choice))
-    rows = [row(str(size), measured(size, "vote"), single) for size in SIZES if size < total]
-    rows += [row(str(total), vote, single), row(f"{total}, by likelihood", likelihood, vote)]
-    note = (
-        "Answers are ranked by likelihood. Differences are from one member; in the last row, from the vote."
-    )
+    sizes = [size for size in SIZES if size < total] + [total]
+    votes = {size: measured(size, "vote") for size in sizes}
+    rows = [row(str(size), own, single) for size, own in votes.items()]
+    rows.append(row(f"{total}, by likelihood", measured(total, "likelihood"), votes[total]))
+    if chooser := trust.chooser_for(ensemble._manifest, ensemble._conditions({})):
+        rows += [row(f"{size}, learned", measured(size, chooser), votes[size]) for size in sizes[1:]]
+    note = "Answers are ranked by likelihood. A vote is compared with one member, another rule with the vote."
     header = ["members", "exact match", "difference", "AURC", "difference"]
     return Table(f"{len(examples):,} tuning questions", note, header, rows)

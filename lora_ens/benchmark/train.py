@@ -1,9 +1,10 @@
 """Train an ensemble on one of the paper's tasks."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from lora_ens.config import DEFAULT_BACKBONE, AdapterSettings, Precision, Settings, TrainSettings
+from lora_ens.tables.hub import PREFIX
 from lora_ens.tasks import load_task
 from lora_ens.tasks.task import Source
 
@@ -19,6 +20,7 @@ class TrainRun(Settings):
         seed: The first member's seed.
         out: The folder to write. Default: adapters/<task>.
         overwrite: Replace a finished ensemble there, once the new one is trained.
+        copy_of: The Hub data set that the local data comes from, for the manifest to name in its place.
     """
 
     backbone: str = DEFAULT_BACKBONE
@@ -27,6 +29,7 @@ class TrainRun(Settings):
     out: str | None = None
     overwrite: bool = False
     precision: Precision | None = None
+    copy_of: str | None = None
 
 
 def train_task(source: Source, run: TrainRun, adapter: AdapterSettings, training: TrainSettings) -> Path:
@@ -42,6 +45,7 @@ def train_task(source: Source, run: TrainRun, adapter: AdapterSettings, training
         )
 
     out = Path(run.out or Path("adapters", source.task))
-    options = {"validation": task.calibration or None, "source": asdict(source), **asdict(training)}
+    named = replace(source, data=PREFIX + run.copy_of) if run.copy_of else source
+    options = {"validation": task.calibration or None, "source": asdict(named), **asdict(training)}
     train_into(out, run.overwrite, make, task.training, **options)
     return out

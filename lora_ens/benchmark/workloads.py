@@ -8,7 +8,7 @@ from lora_ens.examples import Example, grouped
 from lora_ens.tasks import load_task
 from lora_ens.tasks.task import Source
 
-ONE_AT_A_TIME = 8
+ONE_AT_A_TIME, MANY_PROMPTS = 8, 1000
 OTHER_BACKBONE = "HuggingFaceTB/SmolLM2-135M"
 LONG_CONTEXT_CHARACTERS = 4200  # about 900 tokens
 
@@ -48,7 +48,7 @@ def workloads(name: str, data: str | None, backbone: str, members: int, size: in
 
 
 def _shapes(data: str | None, backbone: str, members: int) -> Iterator[Workload]:
-    short = load_task(Source("arithmetic", None, 1000)).training
+    short = load_task(Source("arithmetic", None, MANY_PROMPTS)).training
     questions = load_task(Source("squad", data, 1)).tuning
     passages = grouped(questions, lambda example: example.context)
     text = " ".join(own[0].context for own in passages[:50])
@@ -63,6 +63,6 @@ def _shapes(data: str | None, backbone: str, members: int) -> Iterator[Workload]
     yield shape("One question a context", [own[0] for own in passages[:16]])
     yield shape("900-token contexts", long)
     yield shape("100-token answers", short[:8])._replace(max_new_tokens=100)
-    yield shape("2 members, 1,000 short prompts", short)._replace(members=2)
-    yield shape("40 members", questions[:10])._replace(members=40)
+    yield shape("Many short prompts, few members", short)._replace(members=2)
+    yield shape("Many members", questions[:10])._replace(members=40)
     yield shape("SmolLM2-135M", questions[:20])._replace(backbone=OTHER_BACKBONE)

@@ -29,6 +29,8 @@ from lora_ens.uncertainty import Evidence
 
 SAMPLES_OF_ONE_MODEL = 10
 BATCH_TOKENS, ACCELERATOR_BATCH_TOKENS = 4096, 32768
+# On a CPU, this many answers at a time come near the products' full speed. More would mainly take memory.
+ANSWERS_AT_A_TIME, MIN_BATCH_TOKENS = 48, 1280
 # Most answers end well before max_new_tokens. Batches are planned for this many tokens an answer, and
 # planned again for more if the cache fills; seeds belong to prompts, so that changes no result.
 EXPECTED_ANSWER_TOKENS = 12
@@ -48,7 +50,7 @@ class Answering:
         self.samples = SAMPLES_OF_ONE_MODEL if settings.estimator == "single_sampled" else 1
         self.contexts = Contexts(backbone)
         self.limit = settings.batch_tokens or (ACCELERATOR_BATCH_TOKENS if backbone.paged else BATCH_TOKENS)
-        self.arena = Arena(backbone, self.limit)
+        self.arena = Arena(backbone)
         self.texts: dict[Prompt, tuple[str, str]] = {}  # the context, as far as it is read, and the prompt
 
     def encode(self, examples: Sequence[Example], first: int = 1) -> list[Prompt]:
@@ -72,8 +74,10 @@ class Answering:
             indices = sorted(left)
             waiting = [prompts[index] for index in indices]
             rooms = [self._room(prompt) for prompt in waiting]
+            answer_tokens = [self.samples * min(room, expected) for room in rooms]
+            self._set_limit(waiting, answer_tokens)
             try:
-                for batch in self._batches(waiting, [self.samples * min(room, expected) for room in rooms]):
+                for batch in self._batches(waiting, answer_tokens):
                     done = self._predict_batch(waiting, batch, ranking, may_replan=expected < max(rooms))
                     left -= {indices[index] for index in done}
                     yield {indices[index]: prediction for index, prediction in done.items()}
@@ -105,6 +109,11 @@ class Answering:
         room = self.backbone.positions - prompt.length + 1
         return min(room, self.settings.max_new_tokens or room)
 
+    def _set_limit(self, prompts: Sequence[Prompt], answer_tokens: Sequence[int]) -> None:
+        if not (self.settings.batch_tokens or self.backbone.paged):
+            mean = (sum(prompt.length for prompt in prompts) + sum(answer_tokens)) / len(prompts)
+            self.limit = min(BATCH_TOKENS, max(MIN_BATCH_TOKENS, int(ANSWERS_AT_A_TIME * mean)))
+
     def _batches(self, prompts: Sequence[Prompt], answer_tokens: Sequence[int]) -> Iterator[list[Bundle]]:
         limit, members = self.limit, len(self.members)
         planned = bundles(prompts, answer_tokens, limit // members)
@@ -126,7 +135,7 @@ class Answering:
 
     def _read(self, trees: Collection[Tree]) -> None:
         if not self.backbone.paged:
-            self.arena.place(trees)
+            self.arena.place(trees, self.limit)
         read_in_passes(self.backbone, self.stack, trees)
 
     def _predict_batch(

@@ -14,17 +14,17 @@ SPARE_SLOTS = 32
 
 
 class Arena:
-    def __init__(self, backbone: Backbone, tokens: int) -> None:
-        self.backbone, self.tokens = backbone, tokens
+    def __init__(self, backbone: Backbone) -> None:
+        self.backbone = backbone
         self._block = torch.empty(0, 2, 0, 0, 0)  # [layers, keys and values, tokens, heads, head size]
 
-    def place(self, trees: Collection[Tree]) -> None:
+    def place(self, trees: Collection[Tree], limit: int) -> None:
         """See that each tree has slots for its unread nodes. Any other tree's cache may be overwritten."""
         if all(tree.slots >= tree.slots_needed for tree in trees):
             return
         needed = sum(len(tree.lanes) * tree.slots_needed for tree in trees)
         # Past the bound only when a batch cannot be made smaller.
-        room = self.tokens if needed <= self.tokens else needed * 5 // 4
+        room = limit if needed <= limit else needed * 5 // 4
         for tree in trees:
             tree.slots = min(tree.slots_needed * room // needed, 2 * tree.slots_needed + SPARE_SLOTS)
         sizes = [len(tree.lanes) * tree.slots for tree in trees]

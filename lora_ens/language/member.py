@@ -46,7 +46,7 @@ _HARMLESS = {
 
 @dataclass(frozen=True, eq=False)
 class Member:
-    """Never changed in place, so ensembles and their views can share members."""
+    """Its values never change, so ensembles and their views can share members."""
 
     name: str  # also seeds the member's initialisation, data order, dropout and samples
     config: dict[str, Any] = field(repr=False)

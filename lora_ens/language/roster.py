@@ -35,7 +35,7 @@ class Roster:
 
     @cached_property
     def stack(self) -> Stack:
-        return Stack(self.backbone, self.members)
+        return Stack(self.backbone, self.members).lend()
 
     @cached_property
     def checksum(self) -> str:

@@ -36,6 +36,15 @@ class Stack:
         """Each with members along its first axis."""
         return [tensor for factors in self.factors.values() for tensor in (factors.a, factors.b)]
 
+    def lend(self) -> "Stack":
+        """Let the members hold views of the stack in place of equal copies. It must not be trained then."""
+        for index, member in enumerate(self.members):
+            for layer, (own, _) in member.weights.items():
+                a, b = (tensor[index, : len(own)] for tensor in self.factors[layer][:2])
+                if (a.dtype, a.device) == (own.dtype, own.device):
+                    member.weights[layer] = a, b.T
+        return self
+
     def unstack(self) -> list[Member]:
         """The members with the stack's present weights."""
 

@@ -23,7 +23,13 @@ TUNING_SHARE = CALIBRATION_SHARE = 0.2
 
 
 def load(source: Source) -> Task:
-    train, dev = _from_folder(data_folder(source.data)) if source.data else _from_hub()
+    place = source.data or hub.PREFIX + HUB_ID
+    on_hub = place.startswith(hub.PREFIX)
+    train, dev = _from_hub(place.removeprefix(hub.PREFIX)) if on_hub else _from_folder(data_folder(place))
+    if source.articles:
+        if missing := set(source.articles) - {example.kind for example in train}:
+            raise LoraEnsError(f"{place} has no training article {min(missing)!r}.")
+        train = [example for example in train if example.kind in source.articles]
     dev_passages = {example.context for example in dev}
     train = [example for example in train if example.context not in dev_passages]
     unseen = {p for p in {example.context for example in train} if seed_for(p) % UNSEEN_PASSAGE_EVERY == 0}
@@ -99,11 +105,11 @@ def read_file(path: Path) -> list[Example]:
     return examples
 
 
-def _from_hub() -> list[list[Example]]:
+def _from_hub(name: str) -> list[list[Example]]:
     try:
-        splits = hub.load(HUB_ID)
+        splits = hub.load(name)
     except DataUnavailable as error:
-        raise DataUnavailable(f"Cannot download {HUB_ID} from the Hugging Face Hub. {HOW_TO_PASS}") from error
+        raise DataUnavailable(f"Cannot download {name} from the Hugging Face Hub. {HOW_TO_PASS}") from error
     return [
         list(
             dict.fromkeys(

@@ -8,6 +8,7 @@ from pathlib import Path
 from lora_ens.config import Settings
 from lora_ens.errors import DataUnavailable, LoraEnsError, first_line
 from lora_ens.examples import Example
+from lora_ens.tables.hub import PREFIX
 
 
 @dataclass(frozen=True)
@@ -16,10 +17,11 @@ class Source(Settings):
 
     Args:
         task: mutation, arithmetic or squad.
-        data: A folder of the task's files. Default: generated, or for squad the Hub.
+        data: A folder of the task's files, or for squad hub:owner/name. Default: generated, or the Hub.
         train_size: Training examples. Default: all that there are (arithmetic generates 60,000).
         calibration_size: Examples to calibrate confidence on.
         trivia: For arithmetic's last step, an NQ-open JSON Lines file. Default: the bundled questions.
+        articles: For squad, the titles of the training articles to use. Default: all.
     """
 
     task: str = "mutation"
@@ -27,12 +29,13 @@ class Source(Settings):
     train_size: int | None = None
     calibration_size: int = 500
     trivia: str | None = None
+    articles: list[str] | None = None
 
     def __post_init__(self) -> None:
         self._number("calibration_size", 0, whole=True)
         self._number("train_size", 1, whole=True)
         for name in ("data", "trivia"):
-            if path := getattr(self, name):
+            if (path := getattr(self, name)) and not str(path).startswith(PREFIX):
                 object.__setattr__(self, name, str(Path(path).expanduser().resolve()))
 
 

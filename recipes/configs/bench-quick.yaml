@@ -1,0 +1,3 @@
+examples: 24
+batch_sizes: [8]
+tables: []
