@@ -27,7 +27,7 @@ DATA_FLAG = $(if $(DATA),--data "$(DATA)")
 
 ifneq ($(filter train-adapters,$(MAKECMDGOALS)),)
 ifeq ($(wildcard $(CONFIG)),)
-$(error Usage: make train-adapters TASK=mutation|arithmetic|squad [DATA=folder] [PRESET=paper|fast] [OUT=folder] [OVERWRITE=1])
+$(error Usage: make train-adapters TASK=mutation|arithmetic|squad [DATA=folder] [PRESET=paper] [OUT=folder] [OVERWRITE=1])
 endif
 endif
 
