@@ -51,8 +51,8 @@ def test_long_answers_are_replanned_within_the_bound(gpt2, monkeypatch):
     roomy = ensemble.predict(prompts, max_new_tokens=60, batch_tokens=10**5)
     held, place = [], Arena.place
 
-    def spy(arena, trees):
-        place(arena, trees)
+    def spy(arena, trees, limit):
+        place(arena, trees, limit)
         held.append(sum(len(tree.lanes) * tree.slots for tree in trees))
 
     monkeypatch.setattr(Arena, "place", spy)
@@ -138,10 +138,11 @@ def test_samples_follow_the_tempered_distribution(temperature):
 
 
 def test_likelihoods_are_raw_at_any_temperature(ensemble):
-    prompts = ensemble._encoder(ensemble._roster).prompts([Example("Hi")])
+    answering = ensemble._answering({})
+    prompts = answering.encode([Example("Hi")])
     [p] = ensemble.predict(["Hi"], temperature=0.5, max_new_tokens=5)
     for member, draft in enumerate(p.drafts):
-        [rescored] = next(ensemble._answering({}).score(prompts, [tuple(draft.token_ids)])).values()
+        [rescored] = next(answering.score(prompts, [tuple(draft.token_ids)])).values()
         np.testing.assert_allclose(draft.token_logprobs[0], rescored.token_logprobs[member], atol=1e-4)
         if draft.token_ids == p.token_ids:
             assert p.likelihood == pytest.approx(rescored.likelihood, rel=1e-3)

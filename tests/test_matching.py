@@ -1,5 +1,7 @@
 """Which answers are the same, in votes and in metrics."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -39,7 +41,7 @@ def test_an_unknown_rule_is_refused(match):
 
 def draft(text, ids, logprob=-1.0):
     evidence = Evidence.of_one_member(np.array([logprob]), np.zeros(1))
-    return Prediction.from_evidence(text, [text], ids, False, evidence)
+    return Prediction.from_evidence([text], ids, False, replace(evidence, answer=text))
 
 
 def test_token_sequences_with_the_same_text_vote_together():
