@@ -67,6 +67,7 @@ def test_fused_attention_after_a_context_equals_peft(backbone, always_fused, tmp
 
 def test_the_plain_product_equals_peft(backbone, monkeypatch, tmp_path):
     monkeypatch.setattr(product, "ONEDNN", False)
+    backbone = Backbone(backbone.name)
     check_against_peft(backbone, random_ensemble(backbone), tmp_path)
 
 

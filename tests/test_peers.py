@@ -47,7 +47,7 @@ def test_a_peer_learns(gpt2, way, tmp_path):
 
 def test_the_operations_counted_are_most_of_those_performed_and_no_more(gpt2, monkeypatch):
     monkeypatch.setattr(product, "ONEDNN", False)  # torch's counter does not know its products
-    ensemble, examples = random_ensemble(gpt2, rank=1), read_examples(["1", "2"], labelled=False)
+    ensemble, examples = random_ensemble(gpt2.name, rank=1), read_examples(["1", "2"], labelled=False)
     with FlopCounterMode(display=False) as counter:
         results = ensemble.predict(examples, max_new_tokens=3)
     assert 0.5 < operations.of_answering(ensemble, examples, results) / counter.get_total_flops() <= 1

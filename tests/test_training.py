@@ -33,7 +33,7 @@ def test_training_one_member_leaves_the_others_and_the_backbone_alone(gpt2):
     def backbone_weights():
         tensors = [
             *gpt2.body.parameters(),
-            *(layer.weight.unpack() for layer in gpt2.layers.values()),
+            *(layer.weight.unpack().to_dense() for layer in gpt2.layers.values()),
             gpt2.head,
         ]
         return torch.cat([tensor.flatten() for tensor in tensors])

@@ -55,6 +55,8 @@ def ours(folder: Path, work: Workload) -> Timing:
 
 def peft(way: str, folder: Path, work: Workload, batch_size: int) -> Timing:
     """`way` names a class of `peft_peers`. A member's share of the job is timed, and scaled to the whole."""
+    if "peft" not in sys.modules:  # PEFT would load bitsandbytes if it found it, and be charged its memory
+        sys.modules["bitsandbytes"] = None  # type: ignore[assignment]
     from lora_ens.benchmark import peft_peers
 
     peer, calls = getattr(peft_peers, way)(folder), work.calls

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from lora_ens.language.ensemble import LoraEnsemble
 from lora_ens.language.member import Member
 
 RANDOM_SIZE = 0.02
+STEPS = 24  # enough to learn where an answer ends
 
 
 def prepare(work: Workload, folder: Path) -> None:
@@ -29,8 +31,13 @@ def prepare(work: Workload, folder: Path) -> None:
 
 
 def _taught(ensemble: LoraEnsemble, work: Workload) -> LoraEnsemble:
-    if work.lessons:  # small batches reach a natural length sooner
-        return ensemble.fit(list(work.lessons), validation=None, epochs=1, batch_size=2)
+    if count := len(work.lessons):
+        settings: dict[str, Any] = {
+            "epochs": -(-STEPS // count),
+            "batch_size": max(1, count // STEPS),
+            "learning_rate": 2e-3,
+        }
+        return ensemble.fit(list(work.lessons), validation=None, **settings)
     roster, generator = ensemble._roster, torch.Generator().manual_seed(0)
     if work.has_contexts:
         roster = roster.activated(ensemble._encoder(roster).marker)

@@ -5,6 +5,7 @@ dropout in the backbone, and a fused optimiser.
 """
 
 from collections.abc import Sequence
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,15 @@ import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2LMHeadModel
 
 from lora_ens.config import TrainSettings
 from lora_ens.examples import Example
 from lora_ens.language import storage
 from lora_ens.language.template import Encoder, Prompt
 from lora_ens.language.tree import Tokens
+
+CACHE = "cache" if "cache" in signature(GPT2LMHeadModel.forward).parameters else "past_key_values"
 
 
 class PeftMember:
@@ -73,7 +76,7 @@ class PeftMember:
         """Of every answer token in the batch, flat."""
         inputs = self.inputs(prompts, [answer[:-1] for answer in answers])
         inputs["position_ids"] = (inputs["attention_mask"].cumsum(dim=1) - 1).clamp(min=0)
-        cached = inputs["past_key_values"].get_seq_length() if "past_key_values" in inputs else 0
+        cached = inputs[CACHE].get_seq_length() if CACHE in inputs else 0
         inputs |= {name: inputs[name][:, cached:] for name in ("input_ids", "position_ids")}
         targets, real = self.left_padded(answers).values()
         with self.accelerator.autocast():

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache
 
-from lora_ens.benchmark.peft_loop import PeftMember
+from lora_ens.benchmark.peft_loop import CACHE, PeftMember
 from lora_ens.examples import Example
 from lora_ens.language.template import Prompt
 from lora_ens.language.tree import Tokens
@@ -56,9 +56,7 @@ class CopiedCache(PeftMember):
         for layer, parts in enumerate(zip(*contexts)):
             padded = torch.stack([F.pad(part, (0, 0, width - part.shape[2], 0)) for part in parts], dim=1)
             cache.update(padded[0], padded[1], layer)
-        return {name: torch.cat([before[name], own[name]], dim=1) for name in own} | {
-            "past_key_values": cache
-        }
+        return {name: torch.cat([before[name], own[name]], dim=1) for name in own} | {CACHE: cache}
 
     @torch.no_grad()
     def _read(self, context: Tokens) -> Tensor:
@@ -66,7 +64,7 @@ class CopiedCache(PeftMember):
             began = time.perf_counter()
             with self.model.disable_adapter(), self.accelerator.autocast():
                 body = self.model.get_base_model().base_model
-                layers = body(**self.left_padded([context]), use_cache=True).past_key_values.layers
+                layers = body(**self.left_padded([context]), use_cache=True)[CACHE].layers
             self.contexts[context] = torch.stack([torch.cat([own.keys, own.values]) for own in layers])
             self.shared_seconds += time.perf_counter() - began
         return self.contexts[context]

@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from typing import TypeVar
+
+from joblib.externals.loky import ProcessPoolExecutor
 
 from lora_ens.benchmark import contenders
 from lora_ens.benchmark.contenders import Timing
@@ -56,7 +56,8 @@ class SpeedRun(Settings):
 
 
 def in_fresh_process(job: Callable[[], T]) -> T:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+    """Unlike multiprocessing's, it does not import the main script, whose libraries would count as memory."""
+    with ProcessPoolExecutor(1) as pool:
         return pool.submit(job).result()
 
 

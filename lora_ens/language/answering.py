@@ -42,6 +42,9 @@ Trees = dict[int, Tree]  # by the index of a prompt
 class _CacheFull(Exception):
     """The answers ran longer than the batch was planned for."""
 
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens  # that the longest had reached
+
 
 class Answering:
     def __init__(self, backbone: Backbone, stack: Stack, encoder: Encoder, settings: AnswerSettings) -> None:
@@ -50,7 +53,8 @@ class Answering:
         self.samples = SAMPLES_OF_ONE_MODEL if settings.estimator == "single_sampled" else 1
         self.contexts = Contexts(backbone)
         self.limit = settings.batch_tokens or (ACCELERATOR_BATCH_TOKENS if backbone.paged else BATCH_TOKENS)
-        self.arena = Arena(backbone)
+        self.aim = self.limit  # the tokens that batches are planned for
+        self.arena = Arena(backbone, self.limit)
         self.texts: dict[Prompt, tuple[str, str]] = {}  # the context, as far as it is read, and the prompt
 
     def encode(self, examples: Sequence[Example], first: int = 1) -> list[Prompt]:
@@ -75,14 +79,14 @@ class Answering:
             waiting = [prompts[index] for index in indices]
             rooms = [self._room(prompt) for prompt in waiting]
             answer_tokens = [self.samples * min(room, expected) for room in rooms]
-            self._set_limit(waiting, answer_tokens)
+            self._set_aim(waiting, answer_tokens)
             try:
                 for batch in self._batches(waiting, answer_tokens):
                     done = self._predict_batch(waiting, batch, ranking, may_replan=expected < max(rooms))
                     left -= {indices[index] for index in done}
                     yield {indices[index]: prediction for index, prediction in done.items()}
-            except _CacheFull:
-                expected *= 2
+            except _CacheFull as full:
+                expected = 2 * max(expected, full.tokens)
 
     def score(self, prompts: Sequence[Prompt], answers: Sequence[Tokens]) -> Iterator[dict[int, Prediction]]:
         for evidence in self._judge_afresh(prompts, answers):
@@ -109,13 +113,13 @@ class Answering:
         room = self.backbone.positions - prompt.length + 1
         return min(room, self.settings.max_new_tokens or room)
 
-    def _set_limit(self, prompts: Sequence[Prompt], answer_tokens: Sequence[int]) -> None:
+    def _set_aim(self, prompts: Sequence[Prompt], answer_tokens: Sequence[int]) -> None:
         if not (self.settings.batch_tokens or self.backbone.paged):
             mean = (sum(prompt.length for prompt in prompts) + sum(answer_tokens)) / len(prompts)
-            self.limit = min(BATCH_TOKENS, max(MIN_BATCH_TOKENS, int(ANSWERS_AT_A_TIME * mean)))
+            self.aim = min(self.limit, max(MIN_BATCH_TOKENS, int(ANSWERS_AT_A_TIME * mean)))
 
     def _batches(self, prompts: Sequence[Prompt], answer_tokens: Sequence[int]) -> Iterator[list[Bundle]]:
-        limit, members = self.limit, len(self.members)
+        limit, members = self.aim, len(self.members)
         planned = bundles(prompts, answer_tokens, limit // members)
         return pack(planned, lambda bundle: len(bundle.frozen) + members * bundle.lane_tokens, limit)
 
@@ -135,7 +139,7 @@ class Answering:
 
     def _read(self, trees: Collection[Tree]) -> None:
         if not self.backbone.paged:
-            self.arena.place(trees, self.limit)
+            self.arena.place(trees, self.aim)
         read_in_passes(self.backbone, self.stack, trees)
 
     def _predict_batch(
@@ -179,7 +183,7 @@ class Answering:
 
         def read() -> None:
             if may_replan and not self._fits(distinct):
-                raise _CacheFull
+                raise _CacheFull(max(len(draft.steps) for _, draft in drafts))
             self._read(distinct)
 
         write(self.backbone, [draft for _, draft in drafts], self.settings.sampling_temperature, read)

@@ -14,25 +14,27 @@ SPARE_SLOTS = 32
 
 
 class Arena:
-    def __init__(self, backbone: Backbone) -> None:
-        self.backbone = backbone
+    def __init__(self, backbone: Backbone, limit: int) -> None:
+        self.backbone, self.limit = backbone, limit
         self._block = torch.empty(0, 2, 0, 0, 0)  # [layers, keys and values, tokens, heads, head size]
 
-    def place(self, trees: Collection[Tree], limit: int) -> None:
+    def place(self, trees: Collection[Tree], aim: int) -> None:
         """See that each tree has slots for its unread nodes. Any other tree's cache may be overwritten."""
         if all(tree.slots >= tree.slots_needed for tree in trees):
             return
         needed = sum(len(tree.lanes) * tree.slots_needed for tree in trees)
-        # Past the bound only when a batch cannot be made smaller.
-        room = limit if needed <= limit else needed * 5 // 4
+        room = aim if needed <= aim else needed * 5 // 4
+        if needed <= self.limit:  # it is passed only when a batch cannot be made smaller
+            room = min(room, self.limit)
         for tree in trees:
             tree.slots = min(tree.slots_needed * room // needed, 2 * tree.slots_needed + SPARE_SLOTS)
         sizes = [len(tree.lanes) * tree.slots for tree in trees]
         total = sum(sizes)
         layers, heads, size = self.backbone.cache_shape
         if total > self._block.shape[2]:
-            # A small call takes only what it uses; a large one takes all, so later batches reuse the block.
-            shape = layers, 2, room if 2 * total > room else total, heads, size
+            # A small call takes only what it uses. A large one takes all, so that later batches reuse the
+            # block; what they never touch takes no memory on a CPU.
+            shape = layers, 2, max(room, self.limit) if 2 * total > room else total, heads, size
             self._block = torch.empty(shape, dtype=self.backbone.dtype, device=self.backbone.device)
 
         for layer, own in enumerate(self._block[:, :, :total]):

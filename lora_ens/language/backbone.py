@@ -18,10 +18,11 @@ from lora_ens.config import Precision, require_one_of
 from lora_ens.errors import LoraEnsError
 from lora_ens.language import architecture, processes
 from lora_ens.language.attention import Layout
+from lora_ens.language.discarding import discard
 from lora_ens.language.gelu import Gelu
 from lora_ens.language.layer import StackedLinear
-from lora_ens.language.packing import input_major, pack_weight
-from lora_ens.language.product import Weight
+from lora_ens.language.packing import pack_weight
+from lora_ens.language.product import Weight, uses_onednn
 from lora_ens.language.route import Route, WantedOnly, run_block
 
 
@@ -47,10 +48,14 @@ class Backbone:
         self.cache_shape = architecture.cache_shape(model.config)
         self.is_conv1d = any(isinstance(module, Conv1D) for module in model.modules())
         self.layers = self._swap_layers(model.requires_grad_(False).eval())
-        for parameter in model.parameters():  # after packing, a copy lets go of the mapped file
-            parameter.data = parameter.data.to(self.device, torch.float32, copy=weights != "fp32")
         head = model.get_output_embeddings().weight  # the input embeddings too, where they are tied
-        head.data = input_major(head.data)
+        for parameter in model.parameters():  # once all are copied, the mapped file is let go
+            # Stored as [hidden, vocabulary], the head is faster for few rows.
+            turned = parameter is head and uses_onednn(self.device)
+            own = parameter.data.T if turned else parameter.data
+            own = own.to(self.device, torch.float32, copy=True, memory_format=torch.contiguous_format)
+            discard(parameter.data)
+            parameter.data = own.T if turned else own
         self.head: Tensor = head.data  # [vocabulary, hidden]
         self.body: nn.Module = model.base_model.to(self.device)
         blocks = next(child for child in self.body.children() if isinstance(child, nn.ModuleList))
@@ -88,7 +93,9 @@ class Backbone:
 
     def _held(self, module: Any) -> Weight:
         weight = module.weight.data.to(self.device)
-        return pack_weight(weight.T if isinstance(module, Conv1D) else weight, self.weights, self.dtype)
+        held = pack_weight(weight.T if isinstance(module, Conv1D) else weight, self.weights, self.dtype)
+        discard(module.weight.data)
+        return held
 
 
 _loaded: WeakValueDictionary[tuple[str, str], Backbone] = WeakValueDictionary()

@@ -3,6 +3,8 @@
 Activations are never quantised as in LLM.int8, which would make an answer depend on the prompts beside it.
 """
 
+import mmap
+
 import torch
 from torch import Tensor
 
@@ -18,28 +20,15 @@ def has_bf16_products() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-def input_major(weight: Tensor) -> Tensor:
-    """The same [out, in] values, stored as [in, out], which oneDNN reads faster for few rows.
-
-    This overwrites `weight`: a copy would stay resident beside the mapped file.
-    """
-    if not (uses_onednn(weight.device) and weight.is_contiguous()):
-        return weight
-    return weight.view(weight.shape[::-1]).copy_(weight.T.contiguous()).T
-
-
 def pack_weight(weight: Tensor, precision: Precision, arithmetic: torch.dtype) -> Weight:
-    """`weight` is [out, in]."""
+    """`weight` is [out, in]. The result shares no memory with it."""
     shape = weight.shape
     if precision == "fp32":
-        held = input_major(weight.to(arithmetic))
-        return Weight(shape, lambda: held)
+        return _ready(weight.to(arithmetic))
     if precision == "bf16":
         rounded = weight.to(torch.bfloat16, memory_format=torch.contiguous_format, copy=True)
         if uses_onednn(weight.device) and has_bf16_products():
-            # In oneDNN's own layout, which it would otherwise make at each call.
-            tiled = torch.ops.mkldnn._reorder_linear_weight(rounded, TYPICAL_ROWS)
-            return Weight(shape, lambda: tiled)
+            return _ready(rounded)
         return Weight(shape, lambda: rounded.to(arithmetic))
     try:
         from bitsandbytes import functional
@@ -53,3 +42,13 @@ def pack_weight(weight: Tensor, precision: Precision, arithmetic: torch.dtype) -
         return Weight(shape, lambda: codes * steps)
     codes, state = functional.quantize_4bit(weight.contiguous().float(), quant_type="nf4")
     return Weight(shape, lambda: functional.dequantize_4bit(codes, state).to(arithmetic))
+
+
+def _ready(weight: Tensor) -> Weight:
+    if uses_onednn(weight.device):  # in its own layout, which it would otherwise make at each call
+        # On the heap, the passing copies would leave holes of a third of the model's size.
+        passing = torch.frombuffer(mmap.mmap(-1, weight.nbytes), dtype=weight.dtype).view(weight.shape)
+        weight = torch.ops.mkldnn._reorder_linear_weight(passing.copy_(weight), TYPICAL_ROWS)
+    else:
+        weight = weight.clone(memory_format=torch.contiguous_format)
+    return Weight(weight.shape, lambda: weight)

@@ -1,3 +1,3 @@
-examples: 24
+examples: 20
 batch_sizes: [8]
 tables: []
