@@ -15,6 +15,7 @@ from lora_ens.examples import Example
 T = TypeVar("T")
 
 ONE_EPOCH = TrainSettings(epochs=1)
+MOST_TIMED = 125  # examples
 WARM_UP = [Example("1", context="2")]  # pages the weights in
 
 
@@ -59,12 +60,13 @@ def peft(way: str, folder: Path, work: Workload, batch_size: int) -> Timing:
         sys.modules["bitsandbytes"] = None  # type: ignore[assignment]
     from lora_ens.benchmark import peft_peers
 
-    peer, calls = getattr(peft_peers, way)(folder), work.calls
+    peer = getattr(peft_peers, way)(folder)
     peer.answer(WARM_UP, 1, 1)
-    peer.shared_seconds, times = 0.0, float(len(peer.names))
-    if isinstance(peer, peft_peers.MixedBatches):  # every member, on a share of the examples
-        calls = [call[:: len(peer.names)] for call in calls]
-        times = work.size / sum(map(len, calls))
+    peer.shared_seconds, mixed = 0.0, isinstance(peer, peft_peers.MixedBatches)
+    # Only peers that share nothing between examples get a sample of them.
+    stride = len(peer.names) if mixed else 1 if work.has_contexts else -(-work.size // MOST_TIMED)
+    calls = [call[::stride] for call in work.calls]
+    times = work.size / sum(map(len, calls)) * (1 if mixed else len(peer.names))
 
     def job() -> list[int]:
         if work.training:

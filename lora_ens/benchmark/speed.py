@@ -45,7 +45,7 @@ class SpeedRun(Settings):
     data: str | None = None
     backbone: str = DEFAULT_BACKBONE
     members: int = 10
-    examples: int = 120
+    examples: int = 96
     rounds: int = 1
     tasks: tuple[str, ...] = ("squad", "arithmetic")
     batch_sizes: tuple[int, ...] = (8, 32)

@@ -18,6 +18,7 @@ from lora_ens.language.batching import Bundle, bundles, pack
 from lora_ens.language.choosing import Scored, among
 from lora_ens.language.decoding import Draft, write
 from lora_ens.language.forward import Contexts, read_in_passes
+from lora_ens.language.recording import Recorder
 from lora_ens.language.stack import Stack
 from lora_ens.language.template import Encoder, Prompt
 from lora_ens.language.tree import Tokens, Tree
@@ -55,13 +56,10 @@ class Answering:
         self.limit = settings.batch_tokens or (ACCELERATOR_BATCH_TOKENS if backbone.paged else BATCH_TOKENS)
         self.aim = self.limit  # the tokens that batches are planned for
         self.arena = Arena(backbone, self.limit)
-        self.texts: dict[Prompt, tuple[str, str]] = {}  # the context, as far as it is read, and the prompt
+        self.recorder = Recorder(encoder)
 
     def encode(self, examples: Sequence[Example], first: int = 1) -> list[Prompt]:
-        prompts = self.encoder.prompts(examples, first)
-        for index, (prompt, example) in enumerate(zip(prompts, examples)):
-            start, end = self.encoder.excerpts.get(index, (None, None))
-            self.texts[prompt] = example.context[start:end], example.prompt
+        prompts = self.recorder.prompts(examples, first)
         if choices := self.settings.choices:
             self.encoder.require_room(
                 prompts, [max(self.encoder.answers(choices), key=len)] * len(prompts), first
@@ -91,7 +89,7 @@ class Answering:
     def score(self, prompts: Sequence[Prompt], answers: Sequence[Tokens]) -> Iterator[dict[int, Prediction]]:
         for evidence in self._judge_afresh(prompts, answers):
             yield {
-                index: self._record(prompts[index], answers[index], found)
+                index: self.recorder.record(prompts[index], answers[index], found)
                 for index, found in evidence.items()
             }
 
@@ -102,8 +100,8 @@ class Answering:
         for evidence in self._judge_afresh([p for p in prompts for _ in choices], answers * len(prompts)):
             for index, found in evidence.items():
                 waiting.setdefault(index // count, {})[index % count] = (
-                    self._record(prompts[index // count], answers[index % count], found),
-                    self._with_texts(prompts[index // count], answers[index % count], found),
+                    self.recorder.record(prompts[index // count], answers[index % count], found),
+                    self.recorder.with_texts(prompts[index // count], answers[index % count], found),
                 )
             whole = {index: waiting.pop(index) for index in list(waiting) if len(waiting[index]) == count}
             yield {index: among(choices, [own[n] for n in range(count)]) for index, own in whole.items()}
@@ -164,7 +162,9 @@ class Answering:
 
         candidates: dict[int, list[Prediction]] = {index: [] for index in drafts}
         for (index, entry), answer, found in zip(entries, answers, evidence):
-            candidates[index].append(self._record(prompts[index], answer, replace(found, votes=entry.votes)))
+            candidates[index].append(
+                self.recorder.record(prompts[index], answer, replace(found, votes=entry.votes))
+            )
         return {index: self._chosen(own, drafts[index]) for index, own in candidates.items()}
 
     def _write(
@@ -190,7 +190,7 @@ class Answering:
         for index, draft in drafts:
             tokens, logprobs, entropy = zip(*draft.steps)
             evidence = Evidence.of_one_member(np.array(logprobs), np.array(entropy))
-            yield index, self._record(prompts[index], tokens, evidence)
+            yield index, self.recorder.record(prompts[index], tokens, evidence)
 
     def _judge_written(
         self, prompts: Sequence[Prompt], answers: Sequence[Tokens], indices: Sequence[int], trees: Trees
@@ -237,16 +237,6 @@ class Answering:
         members, ends = len(self.members), list(accumulate(map(len, answers)))[:-1]
         parts = np.split(values.cpu().double().numpy(), ends, axis=1)
         return [Evidence(own[:members], own[members:-2], own[-2], own[-1]) for own in parts]
-
-    def _with_texts(self, prompt: Prompt, answer: Tokens, evidence: Evidence) -> Evidence:
-        context, question = self.texts[prompt]
-        return replace(evidence, context=context, prompt=question, answer=self.encoder.text(answer))
-
-    def _record(self, prompt: Prompt, answer: Tokens, evidence: Evidence) -> Prediction:
-        pieces, cut_off = [self.encoder.piece(token) for token in answer], answer[-1] != self.encoder.end
-        return Prediction.from_evidence(
-            pieces, list(answer), cut_off, self._with_texts(prompt, answer, evidence)
-        )
 
     def _chosen(self, candidates: list[Prediction], drafts: list[Prediction]) -> Prediction:
         record = max(candidates, key=lambda own: own.measures["log_likelihood"])

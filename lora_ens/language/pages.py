@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lora_ens.language.batching import pack
 from lora_ens.language.tree import Lane, Tree
@@ -18,6 +19,8 @@ from lora_ens.language.tree import Lane, Tree
 ROW_BITS = 32  # a node's address is its page's number, then its row in that page
 MIN_GROUP_KEYS = 256
 KEY_MULTIPLE = 16  # fused attention copies a mask of any other width
+# Not cuDNN's, which builds a plan for each new shape, and nearly every pass has one.
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 _page_numbers = count()
 
@@ -82,5 +85,6 @@ class Pages:
         key, value = held.unflatten(0, (groups, -1)).permute(2, 0, 3, 1, 4)
         query = query.to(value.dtype).index_select(0, self.queries).unflatten(0, (groups, -1)).transpose(1, 2)
         self.bias = self.bias.to(value.dtype)
-        output = F.scaled_dot_product_attention(query, key, value, attn_mask=self.bias, scale=scale)
+        with sdpa_kernel(KERNELS):
+            output = F.scaled_dot_product_attention(query, key, value, attn_mask=self.bias, scale=scale)
         return output.transpose(1, 2).flatten(0, 1).index_select(0, self.cells)
