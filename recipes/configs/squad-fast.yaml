@@ -3,3 +3,4 @@ preset: fast
 train_size: 1900
 calibration_size: 400
 epochs: 1
+learning_rate: 0.0025
