@@ -39,11 +39,19 @@ def test_the_readme(tmp_path, monkeypatch, capsys):
 def test_the_shipped_ensemble_is_small_and_names_no_local_path():
     assert sum(path.stat().st_size for path in SHIPPED.rglob("*.*")) <= 25e6
     manifest = json.loads((SHIPPED / "ensemble.json").read_text())
-    assert (manifest["backbone"], manifest["source"]["data"]) == ("openai-community/gpt2", "hub:rajpurkar/squad")
+    assert (manifest["backbone"], manifest["source"]["data"]) == (
+        "openai-community/gpt2",
+        "hub:rajpurkar/squad",
+    )
 
 
 def test_links_between_the_docs_lead_somewhere():
-    for page in (ROOT / "README.md", ROOT / "adapters/README.md", SHIPPED / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (
+        ROOT / "README.md",
+        ROOT / "adapters/README.md",
+        SHIPPED / "README.md",
+        *ROOT.glob("docs/*.md"),
+    ):
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), (page, target)

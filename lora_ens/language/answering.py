@@ -17,6 +17,7 @@ from lora_ens.language.backbone import Backbone
 from lora_ens.language.batching import Bundle, bundles, pack
 from lora_ens.language.choosing import Scored, among
 from lora_ens.language.decoding import Draft, write
+from lora_ens.language.discarding import trim_heap
 from lora_ens.language.forward import Contexts, read_in_passes
 from lora_ens.language.recording import Recorder
 from lora_ens.language.stack import Stack
@@ -231,9 +232,13 @@ class Answering:
 
     def _judge(self, states: torch.Tensor, places: list[int], answers: Sequence[Tokens]) -> list[Evidence]:
         targets = [token for answer in answers for token in answer]
+        # With short prompts, the heap's holes would outweigh the cache.
+        trim = trim_heap if self.aim < self.limit and len(answers) > 1 else lambda: None
+        trim()
         values = head.judge(
             self.backbone.head, states, *torch.tensor([places, targets], device=states.device)
         )
+        trim()
         members, ends = len(self.members), list(accumulate(map(len, answers)))[:-1]
         parts = np.split(values.cpu().double().numpy(), ends, axis=1)
         return [Evidence(own[:members], own[members:-2], own[-2], own[-1]) for own in parts]

@@ -18,7 +18,7 @@ from lora_ens.config import Precision, require_one_of
 from lora_ens.errors import LoraEnsError
 from lora_ens.language import architecture, processes
 from lora_ens.language.attention import Layout
-from lora_ens.language.discarding import discard
+from lora_ens.language.discarding import discard, trim_heap
 from lora_ens.language.gelu import Gelu
 from lora_ens.language.layer import StackedLinear
 from lora_ens.language.packing import pack_weight
@@ -95,6 +95,7 @@ class Backbone:
         weight = module.weight.data.to(self.device)
         held = pack_weight(weight.T if isinstance(module, Conv1D) else weight, self.weights, self.dtype)
         discard(module.weight.data)
+        trim_heap()
         return held
 
 
