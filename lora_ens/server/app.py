@@ -3,6 +3,8 @@
 import asyncio
 import secrets
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException
@@ -22,6 +24,12 @@ from lora_ens.server.schema import Answer, Reply, Request, Served
 _BEARER = Depends(HTTPBearer(auto_error=False))
 
 
+def _in_passing_thread(load: Callable[[str], LoraEnsemble], path: str) -> LoraEnsemble:
+    """A thread that has used torch keeps OpenMP workers, and idle ones slow the model's thread by a fifth."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(load, path).result()
+
+
 def create_app(
     paths: Mapping[str, str],
     load: Callable[[str], LoraEnsemble],
@@ -31,7 +39,7 @@ def create_app(
     max_body_bytes: int,
     max_queue: int,
 ) -> FastAPI:
-    load = sharing_backbones()(load)
+    load = partial(_in_passing_thread, sharing_backbones()(load))
     ensembles = {name: load(path) for name, path in paths.items()}
     batcher, reloading = Batcher(max_queue), asyncio.Lock()
 
