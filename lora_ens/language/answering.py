@@ -232,8 +232,8 @@ class Answering:
 
     def _judge(self, states: torch.Tensor, places: list[int], answers: Sequence[Tokens]) -> list[Evidence]:
         targets = [token for answer in answers for token in answer]
-        # With short prompts, the heap's holes would outweigh the cache.
-        trim = trim_heap if self.aim < self.limit and len(answers) > 1 else lambda: None
+        # Otherwise the heap's holes grow from batch to batch.
+        trim = trim_heap if len(answers) > 1 and not self.backbone.paged else lambda: None
         trim()
         values = head.judge(
             self.backbone.head, states, *torch.tensor([places, targets], device=states.device)
