@@ -187,6 +187,11 @@ def test_levers_are_compared_with_the_first_run(recipe, llama, tmp_path, monkeyp
     )
 
 
+def test_a_lever_leaves_the_precision_to_its_preset():
+    assert levers.Trial.of({"preset": "fast"}).precision is None
+    assert levers.Trial.of({"preset": "fast", "precision": "fp32"}).precision == "fp32"
+
+
 def test_the_regression_experiments(recipe, gpt2, monkeypatch):
     monkeypatch.setattr(peers, "_peers", lambda *_: {})
     numbers = np.random.default_rng(0).normal(size=(40, 2))

@@ -45,7 +45,7 @@ class LeverRun(Settings):
 
 
 class Trial(NamedTuple):
-    precision: Precision
+    precision: Precision | None
     adapter: AdapterSettings
     training: TrainSettings
 
@@ -53,7 +53,7 @@ class Trial(NamedTuple):
     def of(cls, changes: Lever) -> "Trial":
         rest = dict(changes)
         shape = {own.name: rest.pop(own.name) for own in fields(AdapterSettings) if own.name in rest}
-        return cls(rest.pop("precision", "fp32"), AdapterSettings(**shape), TrainSettings().updated(**rest))
+        return cls(rest.pop("precision", None), AdapterSettings(**shape), TrainSettings().updated(**rest))
 
 
 def _try(source: Source, run: LeverRun, trial: Trial) -> Path:
