@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from lora_ens import LoraEnsemble, LoraEnsError
 from lora_ens.examples import Example
-from lora_ens.language import head
+from lora_ens.language import decoding, head
 from lora_ens.language.arena import Arena
 from lora_ens.language.backbone import Backbone
 
@@ -86,7 +86,25 @@ def test_an_ordinary_context_is_read_once_a_member(gpt2, monkeypatch):
     assert counts[1] - counts[0] == 3 * 100
 
 
+@pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.parametrize("rows", [1, len(QUESTIONS)])
+def test_guessing_saves_passes_and_changes_nothing(gpt2, ensemble, paged, rows, monkeypatch):
+    monkeypatch.setattr(gpt2, "paged", paged)
+    prompts, counts = QUESTIONS[:rows] * 2, count_tokens_read(gpt2, monkeypatch)
+
+    def run(prompts, cheap_rows):
+        monkeypatch.setattr(decoding, "CHEAP_ROWS", cheap_rows)
+        counts.clear()
+        return ensemble.predict(prompts, max_new_tokens=40), len(counts), sum(counts)
+
+    assert_same(run(prompts, 0)[0], run(prompts, 999)[0])
+    (plain, plain_passes, needed), (guessed, passes, read) = (run(prompts[:1], n) for n in (0, 999))
+    assert_same(plain, guessed)
+    assert passes < plain_passes and read > needed  # some guesses held, and some did not
+
+
 def test_a_member_does_not_read_again_the_answer_it_wrote(gpt2, monkeypatch):
+    monkeypatch.setattr(decoding, "CHEAP_ROWS", 0)
     counts = count_tokens_read(gpt2, monkeypatch)
     random_ensemble(gpt2, 1).predict(["Hi"], max_new_tokens=4)
     assert counts == [TEMPLATE_TOKENS + 2, 1, 1, 1]
@@ -125,14 +143,19 @@ def test_sampling_inherits_no_top_p_or_top_k(tmp_path):
     assert AutoModelForCausalLM.from_pretrained(tmp_path).generation_config.top_p == 0.3
     flat = LoraEnsemble(Backbone(tmp_path), 10)
     predictions = flat.predict([str(n) for n in range(200)], temperature=1, max_new_tokens=1)
-    assert len({draft.token_ids[0] for p in predictions for draft in p.drafts}) >= len(flat.backbone.head) - 2
+    assert (
+        len({draft.token_ids[0] for p in predictions for draft in p.drafts})
+        >= flat.backbone.head.vocabulary - 2
+    )
 
 
 @pytest.mark.parametrize("temperature", [0.5, 1.0])
 def test_samples_follow_the_tempered_distribution(temperature):
     logits = torch.tensor([[1.0], [0.0], [-1.0], [2.0], [0.5], [-9.0], [1.5]])
     streams = [np.random.default_rng(n) for n in range(6000)]
-    drawn = Counter(token for token, _, _ in head.draw(logits, torch.ones(6000, 1), temperature, streams))
+    drawn = Counter(
+        token for token, _, _ in head.draw(head.Head(logits, 7), torch.ones(6000, 1), temperature, streams)
+    )
     shares = [drawn[token] / 6000 for token in range(7)]
     np.testing.assert_allclose(shares, (logits[:, 0] / temperature).softmax(0), atol=0.02)
 

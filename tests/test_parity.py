@@ -15,7 +15,7 @@ from tiny import (
 
 from lora_ens.config import TrainSettings
 from lora_ens.examples import read_examples
-from lora_ens.language import blocks, layer, product
+from lora_ens.language import joint, product, route
 from lora_ens.language.backbone import Backbone
 from lora_ens.language.schedule import Step
 from lora_ens.language.training import Trainer
@@ -23,10 +23,11 @@ from lora_ens.language.training import Trainer
 both_kinds = pytest.mark.parametrize("activated", [False, True], ids=["ordinary", "activated"])
 
 
-@pytest.fixture(params=["by-span", "masked", "paged"])
+@pytest.fixture(params=["by-span", "padded", "paged"])
 def each_path(request, backbone, monkeypatch):
-    """Both of a CPU's adapter products, and the attention that a GPU takes."""
-    monkeypatch.setattr(layer, "MASKED_UP_TO", 0 if request.param == "by-span" else 10**6)
+    """A CPU's adapter products, and the product and attention that a GPU takes."""
+    monkeypatch.setattr(route, "PADDED_UP_TO", 0 if request.param == "by-span" else 10**6)
+    monkeypatch.setattr(route.Owners, "masked", request.param == "paged")
     monkeypatch.setattr(backbone, "paged", request.param == "paged")
 
 
@@ -58,7 +59,7 @@ def test_scores_and_cached_decoding_equal_peft(backbone, activated, each_path, t
 
 @pytest.fixture
 def always_fused(monkeypatch):
-    monkeypatch.setattr(blocks, "WIDE", 1)
+    monkeypatch.setattr(joint, "WIDE", 1)
 
 
 def test_fused_attention_after_a_context_equals_peft(backbone, always_fused, tmp_path):

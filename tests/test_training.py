@@ -34,7 +34,7 @@ def test_training_one_member_leaves_the_others_and_the_backbone_alone(gpt2):
         tensors = [
             *gpt2.body.parameters(),
             *(layer.weight.unpack().to_dense() for layer in gpt2.layers.values()),
-            gpt2.head,
+            gpt2.head.weight,
         ]
         return torch.cat([tensor.flatten() for tensor in tensors])
 

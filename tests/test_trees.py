@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lora_ens.language.batching import bundles, pack
+from lora_ens.language.guessing import guess
 from lora_ens.language.template import Prompt
 from lora_ens.language.tree import Lane, Tree
 
@@ -32,6 +33,24 @@ def test_a_node_read_without_its_state_is_read_again_when_wanted():
     lane.read = 3
     assert lane.add((1, 2, 3), wanted=1) == [2]
     assert lane.add((1, 2), wanted=1) == [3] and lane.depth(3) == 1
+
+
+@given(paths, paths, paths)
+def test_a_lane_that_was_cut_goes_on_as_if_it_had_never_grown(first, wrong, later):
+    cut, plain = Lane(), Lane()
+    for lane in (cut, plain):
+        lane.add(first, len(first))
+        lane.read = len(lane.tokens)
+    cut.add(wrong, len(wrong))
+    cut.cut(len(first))
+    assert cut.add(later, 1) == plain.add(later, 1)
+    assert (cut.tokens, cut.ancestors, cut.unread) == (plain.tokens, plain.ancestors, plain.unread)
+
+
+def test_guesses_follow_the_longest_match_and_go_round_a_loop():
+    assert guess((1, 2, 3, 4, 2, 9), (1, 2), 5) == (3, 4)
+    assert guess((1,), (7, 8, 7, 8, 7, 8), 3) == (7, 8, 7)
+    assert guess((1, 2), (3,), 5) == guess((1, 1), (), 5) == guess((1, 2), (1,), 0) == ()
 
 
 @given(st.lists(st.integers(0, 20)), st.integers(1, 30))

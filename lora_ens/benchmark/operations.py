@@ -17,7 +17,7 @@ def _forward(backbone: Backbone, tokens: int, wanted: int) -> float:
     sizes = [
         (wanted if last_mlp in n else tokens) * own.weight.shape.numel() for n, own in backbone.layers.items()
     ]
-    return 2.0 * (sum(sizes) + wanted * backbone.head.numel())
+    return 2.0 * (sum(sizes) + wanted * backbone.head.vocabulary * backbone.head.weight.shape[1])
 
 
 def _contexts(backbone: Backbone, prompts: Sequence[Prompt]) -> float:

@@ -15,7 +15,7 @@ from lora_ens.language import head
 from lora_ens.language.arena import Arena
 from lora_ens.language.backbone import Backbone
 from lora_ens.language.batching import Bundle, bundles, pack
-from lora_ens.language.choosing import Scored, among
+from lora_ens.language.choosing import among
 from lora_ens.language.decoding import Draft, write
 from lora_ens.language.discarding import trim_heap
 from lora_ens.language.forward import Contexts, read_in_passes
@@ -32,10 +32,11 @@ from lora_ens.uncertainty import Evidence
 SAMPLES_OF_ONE_MODEL = 10
 BATCH_TOKENS, ACCELERATOR_BATCH_TOKENS = 4096, 32768
 # On a CPU, this many answers at a time come near the products' full speed. More would mainly take memory.
-ANSWERS_AT_A_TIME, MIN_BATCH_TOKENS = 48, 1280
+ANSWERS_AT_A_TIME, MIN_BATCH_TOKENS = 50, 1024
 # Most answers end well before max_new_tokens. Batches are planned for this many tokens an answer, and
 # planned again for more if the cache fills; seeds belong to prompts, so that changes no result.
 EXPECTED_ANSWER_TOKENS = 12
+TRIM_AFTER_TOKENS = 256  # a pass over more leaves tens of megabytes of holes in the heap
 
 Ranking = Callable[..., list[Candidate]]
 Trees = dict[int, Tree]  # by the index of a prompt
@@ -97,15 +98,21 @@ class Answering:
     def choose(self, prompts: Sequence[Prompt], choices: Sequence[str]) -> Iterator[dict[int, Prediction]]:
         """Score every choice after each prompt. They share the prompt's nodes, so it is read once."""
         answers, count = self.encoder.answers(choices), len(choices)
-        waiting: dict[int, dict[int, Scored]] = {}
+        waiting: dict[int, dict[int, Evidence]] = {}
+
+        def record(choice: int, evidence: Evidence) -> Prediction:
+            return self.recorder.prediction(answers[choice], evidence)
+
         for evidence in self._judge_afresh([p for p in prompts for _ in choices], answers * len(prompts)):
             for index, found in evidence.items():
-                waiting.setdefault(index // count, {})[index % count] = (
-                    self.recorder.record(prompts[index // count], answers[index % count], found),
-                    self.recorder.with_texts(prompts[index // count], answers[index % count], found),
+                prompt, choice = divmod(index, count)
+                waiting.setdefault(prompt, {})[choice] = self.recorder.with_texts(
+                    prompts[prompt], answers[choice], found
                 )
             whole = {index: waiting.pop(index) for index in list(waiting) if len(waiting[index]) == count}
-            yield {index: among(choices, [own[n] for n in range(count)]) for index, own in whole.items()}
+            yield {
+                index: among(choices, [own[n] for n in range(count)], record) for index, own in whole.items()
+            }
 
     def _room(self, prompt: Prompt) -> int:
         # An answer's last token is never read, so it needs no position.
@@ -139,7 +146,10 @@ class Answering:
     def _read(self, trees: Collection[Tree]) -> None:
         if not self.backbone.paged:
             self.arena.place(trees, self.aim)
+        large = sum(tree.unread for tree in trees) > TRIM_AFTER_TOKENS
         read_in_passes(self.backbone, self.stack, trees)
+        if large and not self.backbone.paged:
+            trim_heap()
 
     def _predict_batch(
         self, prompts: Sequence[Prompt], batch: Sequence[Bundle], ranking: Ranking, may_replan: bool
@@ -174,12 +184,12 @@ class Answering:
         drafts = []
         for index, tree in trees.items():
             prompt = prompts[index]
-            prompt_seed = seed_for(self.settings.seed, prompt)
+            prompt_seed, source = seed_for(self.settings.seed, prompt), prompt.frozen + prompt.adapted
             for member, lane in tree.lanes.items():
                 [node] = lane.add(prompt.adapted, wanted=1)
                 for sample in range(self.samples):
                     own = stream(prompt_seed, self.stack.members[member].name, sample)
-                    drafts.append((index, Draft(lane, node, self._room(prompt), own)))
+                    drafts.append((index, Draft(lane, [node], self._room(prompt), own, source)))
         distinct = dict.fromkeys(trees.values())
 
         def read() -> None:

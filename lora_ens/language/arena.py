@@ -23,7 +23,7 @@ class Arena:
         if all(tree.slots >= tree.slots_needed for tree in trees):
             return
         needed = sum(len(tree.lanes) * tree.slots_needed for tree in trees)
-        room = aim if needed <= aim else needed * 5 // 4
+        room = aim if needed <= aim else needed * 9 // 8
         if needed <= self.limit:  # it is passed only when a batch cannot be made smaller
             room = min(room, self.limit)
         for tree in trees:
@@ -37,13 +37,15 @@ class Arena:
             shape = layers, 2, max(room, self.limit) if 2 * total > room else total, heads, size
             self._block = torch.empty(shape, dtype=self.backbone.dtype, device=self.backbone.device)
 
+        # Trees move within the block, so one layer at a time is copied out and back.
+        kept = {tree: torch.stack(tree.cache[0]) for tree in trees if tree.cache}
         for layer, own in enumerate(self._block[:, :, :total]):
-            # Trees move within the block, so one layer at a time is copied out and back.
-            kept = [torch.stack(tree.cache[layer]) if layer in tree.cache else None for tree in trees]
+            for tree, old in kept.items():
+                torch.stack(tree.cache[layer], out=old)
             own.zero_()  # a masked slot enters the product, so it must be finite
-            for tree, part, old in zip(trees, own.split(sizes, dim=1), kept):
+            for tree, part in zip(trees, own.split(sizes, dim=1)):
                 new = part.view(2, heads, len(tree.lanes), tree.slots, size)
-                if old is not None:
-                    used = min(tree.slots, old.shape[3])
-                    new[:, :, :, :used] = old[:, :, :, :used]
+                if tree in kept:
+                    used = min(tree.slots, kept[tree].shape[3])
+                    new[:, :, :, :used] = kept[tree][:, :, :, :used]
                 tree.cache[layer] = new[0], new[1]

@@ -20,10 +20,13 @@ from lora_ens.language import architecture, processes
 from lora_ens.language.attention import Layout
 from lora_ens.language.discarding import discard, trim_heap
 from lora_ens.language.gelu import Gelu
+from lora_ens.language.head import Head
 from lora_ens.language.layer import StackedLinear
 from lora_ens.language.packing import pack_weight
 from lora_ens.language.product import Weight, uses_onednn
 from lora_ens.language.route import Route, WantedOnly, run_block
+
+MOVED_ROWS = 4096
 
 
 class Backbone:
@@ -49,14 +52,14 @@ class Backbone:
         self.is_conv1d = any(isinstance(module, Conv1D) for module in model.modules())
         self.layers = self._swap_layers(model.requires_grad_(False).eval())
         head = model.get_output_embeddings().weight  # the input embeddings too, where they are tied
+        self.head = Head(_empty_head(head, self.device), len(head))
         for parameter in model.parameters():  # once all are copied, the mapped file is let go
-            # Stored as [hidden, vocabulary], the head is faster for few rows.
-            turned = parameter is head and uses_onednn(self.device)
-            own = parameter.data.T if turned else parameter.data
-            own = own.to(self.device, torch.float32, copy=True, memory_format=torch.contiguous_format)
-            discard(parameter.data)
-            parameter.data = own.T if turned else own
-        self.head: Tensor = head.data  # [vocabulary, hidden]
+            target = (
+                torch.empty(parameter.shape, dtype=torch.float32, device=self.device)
+                if parameter is not head
+                else self.head.weight[: len(head)]
+            )
+            parameter.data = _move(parameter.data, target)
         self.body: nn.Module = model.base_model.to(self.device)
         blocks = next(child for child in self.body.children() if isinstance(child, nn.ModuleList))
         blocks[-1].mlp = WantedOnly(blocks[-1].get_submodule("mlp"))
@@ -97,6 +100,24 @@ class Backbone:
         discard(module.weight.data)
         trim_heap()
         return held
+
+
+def _empty_head(like: Tensor, device: torch.device) -> Tensor:
+    """oneDNN is fastest on a head that is stored as [hidden, tokens], in rows of whole cache lines."""
+    tokens, hidden = like.shape
+    if not uses_onednn(device):
+        return torch.empty(tokens, hidden, dtype=torch.float32, device=device)
+    head = torch.empty(hidden, tokens + -tokens % 16, dtype=torch.float32).T
+    head[tokens:] = 0
+    return head
+
+
+def _move(weight: Tensor, target: Tensor) -> Tensor:
+    """A piece at a time, so that the weight is never held twice."""
+    for source, piece in zip(weight.split(MOVED_ROWS), target.split(MOVED_ROWS)):
+        piece.copy_(source)
+        discard(source)
+    return target
 
 
 _loaded: WeakValueDictionary[tuple[str, str], Backbone] = WeakValueDictionary()

@@ -6,10 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lora_ens.language import joint
 from lora_ens.language.tree import Lane, Tree
-
-# With this many queries a lane, fused attention is the faster.
-WIDE = 32
 
 
 class Block:
@@ -17,10 +15,14 @@ class Block:
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
         self.tree = tree
-        visible = torch.from_numpy(tree.visibility()).to(device)
+        lanes = list(tree.lanes.values())
+        busy = [number for number, lane in enumerate(lanes) if lane.unread]
+        self.span = slice(busy[0], busy[-1] + 1)  # the caches of the other lanes are left alone
+        self.members = lanes[self.span]
+        visible = torch.from_numpy(tree.visibility()[self.span]).to(device)
         self.lanes, self.width, self.length = visible.shape
         self.bias = torch.where(visible, 0.0, -torch.inf)[None]
-        read = [lane.read for lane in tree.lanes.values()]
+        read = [lane.read for lane in self.members]
         self.rows = torch.arange(self.lanes, device=device)[:, None]
         # Padding lands past a lane's end, where nothing looks until a real node overwrites it.
         self.slots = torch.tensor(read, device=device)[:, None] + torch.arange(self.width, device=device)
@@ -34,13 +36,10 @@ class Block:
         key, value = self._remember(layer, key, value)
         bias = self.bias if group == 1 else self.bias.repeat_interleave(group, dim=2)
         query, bias = query.to(value.dtype), bias.to(value.dtype)
-        context = self.tree.context and self.tree.context.cache[layer]
-        if not context:
-            output = F.scaled_dot_product_attention(query, key, value, attn_mask=bias, scale=scale)
-        elif self.width < WIDE or query.requires_grad or query.device.type != "cpu":
-            output = _after_context(query * scale, key, value, bias, *context)
+        if context := self.tree.context:
+            output = joint.attend(query * scale, key, value, bias, *context.cache[layer])
         else:
-            output = _fused_after_context(query * scale, key, value, bias, *context)
+            output = F.scaled_dot_product_attention(query, key, value, attn_mask=bias, scale=scale)
         return (
             output.unflatten(2, (self.width, group)).permute(1, 2, 0, 3, 4).reshape(-1, heads * group, size)
         )
@@ -49,38 +48,12 @@ class Block:
         """Add the new keys and values to the tree's cache; return all that it holds."""
         cache, key = self.tree.cache, key.to(value.dtype)
         if not self.tree.slots:  # a context, or a tree in training: read once and never extended
-            cache[layer] = key, value
-            return key, value
-        keys, values = cache[layer]
+            cache[layer] = key.contiguous(), value.contiguous()
+            return cache[layer]
+        keys, values = (own[:, self.span] for own in cache[layer])
         keys[:, self.rows, self.slots] = key
         values[:, self.rows, self.slots] = value
         return keys[:, :, : self.length], values[:, :, : self.length]
-
-
-def _after_context(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, context_key: Tensor, context_value: Tensor
-) -> Tensor:
-    """One softmax over the context and a lane's own nodes. The context is never copied for a lane."""
-    query = query.contiguous()
-    lanes_by_width = query.shape[1:3]
-    to_context = torch.bmm(query.flatten(1, 2), context_key[:, 0].mT).unflatten(1, lanes_by_width)
-    to_own = (query @ key.mT).add_(bias)
-    weights = torch.cat([to_context, to_own], dim=3).softmax(dim=3).to(value.dtype)
-    on_context, on_own = weights.split([to_context.shape[3], to_own.shape[3]], dim=3)
-    return (
-        torch.bmm(on_context.flatten(1, 2), context_value[:, 0]).unflatten(1, lanes_by_width) + on_own @ value
-    )
-
-
-def _fused_after_context(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, context_key: Tensor, context_value: Tensor
-) -> Tensor:
-    """The same with no gradient: each part is attended apart, then weighted by its share of the softmax."""
-    fused, query = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, query.contiguous()
-    own, own_mass = fused(query, key, value, attn_mask=bias, scale=1.0)
-    shared, mass = fused(query.flatten(1, 2)[:, None], context_key, context_value, scale=1.0)
-    share = (mass.reshape(own_mass.shape) - own_mass).sigmoid_()
-    return own.lerp_(shared.reshape(own.shape), share[..., None].to(own.dtype))
 
 
 class Blocks:
@@ -92,13 +65,16 @@ class Blocks:
         tokens: list[int] = []  # for each cell of the blocks in turn (token 0, for padding)
         cells = [0] * sum(tree.unread for tree in trees)
         for block in self.blocks:
-            for lane in block.tree.lanes.values():
+            for lane in block.members:
                 start, count = starts[lane], len(lane.unread)
                 cells[start : start + count] = range(len(tokens), len(tokens) + count)
                 tokens += [*range(start, start + count), *[0] * (block.width - count)]
         self.tokens, self.cells = torch.tensor(tokens, device=device), torch.tensor(cells, device=device)
+        self.in_order = len(trees) == 1 and len(tokens) == len(cells)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        if self.in_order:
+            return self.blocks[0].attend(layer, query, key, value, scale)
         parts = (x.index_select(0, self.tokens).split(self.sizes) for x in (query, key, value))
         outputs = [block.attend(layer, q, k, v, scale) for block, q, k, v in zip(self.blocks, *parts)]
         return torch.cat(outputs).index_select(0, self.cells)

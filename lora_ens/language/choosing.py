@@ -1,7 +1,7 @@
 """Answering from fixed choices."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,11 +13,9 @@ from lora_ens.errors import LoraEnsError, listed
 from lora_ens.examples import Example, grouped
 from lora_ens.matching import Same, is_right
 from lora_ens.prediction import Prediction
-from lora_ens.uncertainty import Evidence, measure_all
+from lora_ens.uncertainty import Evidence
 
 logger = logging.getLogger(__name__)
-
-Scored = tuple[Prediction, Evidence]
 
 
 def choices_for(
@@ -39,23 +37,19 @@ def choices_for(
     return choices
 
 
-def among(choices: Sequence[str], scored: Sequence[Scored]) -> Prediction:
+def among(
+    choices: Sequence[str], scored: Sequence[Evidence], record: Callable[[int, Evidence], Prediction]
+) -> Prediction:
     """Each member's probabilities are normalised over the choices, then averaged. The likeliest wins."""
-    by_member = softmax([evidence.answer_logprobs for _, evidence in scored], axis=0).T
+    by_member = softmax([evidence.answer_logprobs for evidence in scored], axis=0).T
     picks, mean = by_member.argmax(axis=1), by_member.mean(axis=0)
 
-    def record(choice: int, evidence: Evidence, shares: np.ndarray) -> Prediction:
-        measures, by_token = measure_all(evidence)
+    def picked(choice: int, evidence: Evidence, shares: np.ndarray) -> Prediction:
         return replace(
-            scored[choice][0],
-            answer=choices[choice],
-            token_logprobs=evidence.logprobs,
-            measures=measures,
-            token_measures=by_token,
-            choices=dict(zip(choices, shares.tolist())),
+            record(choice, evidence), answer=choices[choice], choices=dict(zip(choices, shares.tolist()))
         )
 
-    drafts = [record(pick, scored[pick][1].of_member(n), by_member[n]) for n, pick in enumerate(picks)]
+    drafts = [picked(pick, scored[pick].of_member(n), by_member[n]) for n, pick in enumerate(picks)]
     best = int(mean.argmax())
-    chosen = record(best, replace(scored[best][1], votes=float(np.mean(picks == best))), mean)
+    chosen = picked(best, replace(scored[best], votes=float(np.mean(picks == best))), mean)
     return replace(chosen, drafts=drafts)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,22 +19,29 @@ PIECE_LOGITS = 520_000
 ACCELERATOR_FACTOR = 32
 
 
-def _rows(head: Tensor, logits: int, multiple: int = 1) -> int:
-    logits *= 1 if head.device.type == "cpu" else ACCELERATOR_FACTOR
-    return max(1, logits // (len(head) * multiple)) * multiple
+class Head(NamedTuple):
+    weight: Tensor  # [tokens, hidden]; rows past the vocabulary are zeros
+    vocabulary: int
 
 
-def _logprobs(head: Tensor, states: Tensor, multiple: int = 1) -> Iterator[tuple[slice, Tensor]]:
+def _rows(head: Head, logits: int, multiple: int = 1) -> int:
+    logits *= 1 if head.weight.device.type == "cpu" else ACCELERATOR_FACTOR
+    return max(1, logits // (head.vocabulary * multiple)) * multiple
+
+
+def _logprobs(head: Head, states: Tensor, multiple: int = 1) -> Iterator[tuple[slice, Tensor]]:
     """[rows, hidden] -> some rows at a time, in a `multiple`, with their [rows, vocabulary]."""
     start = 0
     for chunk in states.split(_rows(head, PRODUCT_LOGITS, multiple)):
-        for piece in product(chunk, head).split(_rows(head, PIECE_LOGITS, multiple)):
+        for piece in product(chunk, head.weight)[:, : head.vocabulary].split(
+            _rows(head, PIECE_LOGITS, multiple)
+        ):
             yield slice(start, start + len(piece)), piece.log_softmax(dim=1)
             start += len(piece)
 
 
 def draw(
-    head: Tensor, states: Tensor, temperature: float, streams: Sequence[np.random.Generator]
+    head: Head, states: Tensor, temperature: float, streams: Sequence[np.random.Generator]
 ) -> list[tuple[int, float, float]]:
     """For each state: a token, its raw log-probability, and the entropy of the raw distribution."""
     drawn: list[tuple[int, float, float]] = []
@@ -60,7 +67,7 @@ def _sample(logprobs: Tensor, temperature: float, streams: Sequence[np.random.Ge
     return row * side + (square[torch.arange(count), row] + noise[:, 1]).argmax(dim=1)
 
 
-def judge(head: Tensor, states: Tensor, places: Tensor, targets: Tensor) -> Tensor:
+def judge(head: Head, states: Tensor, places: Tensor, targets: Tensor) -> Tensor:
     """States [places, members, hidden], and each target's place -> [2 * members + 2, targets].
 
     The rows are the fields of `Evidence`, in its order. Answers that begin alike share places.
@@ -85,17 +92,17 @@ class TokenLosses(torch.autograd.Function):
     """Cross-entropy for each state. The gradient is taken chunk by chunk, so no logits are kept."""
 
     @staticmethod
-    def forward(ctx: Any, states: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    def forward(ctx: Any, states: Tensor, head: Head, targets: Tensor) -> Tensor:
         losses, gradients = [], []
         parts = math.ceil(len(states) / _rows(head, 2 * PRODUCT_LOGITS))
         for chunk, target in zip(states.tensor_split(parts), targets.tensor_split(parts)):
-            logits, rows = product(chunk, head), _rows(head, PIECE_LOGITS)
-            for piece, own in zip(logits.split(rows), target.split(rows)):
+            logits, rows = product(chunk, head.weight), _rows(head, PIECE_LOGITS)
+            for piece, own in zip(logits[:, : head.vocabulary].split(rows), target.split(rows)):
                 logprobs = piece.log_softmax(dim=1)
                 losses.append(-logprobs.gather(1, own[:, None])[:, 0])
                 # The floor keeps denormal numbers, which are slow on a CPU, out of the product.
                 torch.exp(logprobs.clamp_(min=-60), out=piece)
-            gradients.append(product(logits, head.T) - head[target])
+            gradients.append(product(logits, head.weight.T) - head.weight[target])
         ctx.save_for_backward(torch.cat(gradients))
         return torch.cat(losses)
 

@@ -10,9 +10,6 @@ from lora_ens.language.product import Weight
 from lora_ens.language.route import ROUTE, Route
 from lora_ens.seeds import seed_for
 
-# Up to this many tokens times members, a CPU loses more to calls than to masked arithmetic.
-MASKED_UP_TO = 960
-
 
 class StackedLinear(nn.Module):
     def __init__(self, name: str, weight: Weight, bias: Tensor | None) -> None:
@@ -25,10 +22,16 @@ class StackedLinear(nn.Module):
         if factors := route.factors.get(self.name):
             x, owners = self._dropped(x, route).to(y.dtype), route.owners
             a, b, scale = (tensor.to(y.dtype) for tensor in factors)
-            if len(x) * len(a) <= MASKED_UP_TO or x.device.type != "cpu":
-                # Calls cost more than arithmetic here: apply every adapter to every token, then mask.
+            if owners.masked:  # every adapter acts on every token
                 low = F.linear(x, a.flatten(0, 1)).unflatten(1, a.shape[:2])
                 y.addmm_((low * owners.mask * scale[..., 0]).flatten(1).to(y.dtype), b.flatten(0, 1))
+            elif owners.even and not torch.is_grad_enabled():
+                low = torch.bmm(x.unflatten(0, (len(a), -1)), a.mT).mul_(scale)
+                y.unflatten(0, (len(a), -1)).baddbmm_(low, b)
+            elif owners.padding:
+                tokens, cells = owners.padding
+                low = torch.bmm(x.index_select(0, tokens).unflatten(0, (len(a), -1)), a.mT) * scale
+                y.add_(torch.bmm(low, b).flatten(0, 1).index_select(0, cells))
             else:
                 y = _AddBySpan.apply(y, x, a, b, scale.flatten().tolist(), owners.spans)
         return y.unflatten(0, hidden.shape[:-1])

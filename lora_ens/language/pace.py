@@ -38,7 +38,7 @@ def operations(
     body = 2.0 * sum(layer.weight.shape.numel() for layer in backbone.layers.values())
     frozen = sum(map(len, {prompt.frozen for prompt in prompts}))
     adapted = sum(len(prompt.adapted) + len(answer) - 1 for prompt, answer in zip(prompts, answers))
-    return body * frozen, body * adapted + 2.0 * backbone.head.numel() * sum(map(len, answers))
+    return body * frozen, body * adapted + 2.0 * backbone.head.weight.numel() * sum(map(len, answers))
 
 
 def estimate(

@@ -29,7 +29,9 @@ class Recorder:
         return replace(evidence, context=context, prompt=question, answer=self.encoder.text(answer))
 
     def record(self, prompt: Prompt, answer: Tokens, evidence: Evidence) -> Prediction:
+        return self.prediction(answer, self.with_texts(prompt, answer, evidence))
+
+    def prediction(self, answer: Tokens, evidence: Evidence) -> Prediction:
+        """Of evidence that has its texts."""
         pieces, cut_off = [self.encoder.piece(token) for token in answer], answer[-1] != self.encoder.end
-        return Prediction.from_evidence(
-            pieces, list(answer), cut_off, self.with_texts(prompt, answer, evidence)
-        )
+        return Prediction.from_evidence(pieces, list(answer), cut_off, evidence)

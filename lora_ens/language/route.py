@@ -14,6 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 from lora_ens.language.shared import Shared
 
+# Up to this many rows, a CPU loses less to padding than to a pair of products for each member.
+PADDED_UP_TO = 256
+
 Dropout = dict[int, tuple[float, int]]  # by member: its rate, and the seed of its masks in this pass
 
 
@@ -36,6 +39,24 @@ class Owners:
     def spans(self) -> list[tuple[int, slice]]:
         ends = enumerate(zip(self.counts, accumulate(self.counts)))
         return [(member, slice(end - count, end)) for member, (count, end) in ends if count]
+
+    @property
+    def masked(self) -> bool:
+        """On an accelerator, calls cost more than arithmetic."""
+        return self.device.type != "cpu"
+
+    @cached_property
+    def even(self) -> bool:
+        return len(set(self.counts)) == 1
+
+    @cached_property
+    def padding(self) -> tuple[Tensor, Tensor] | None:
+        """Of a rectangle with a row for each member, if it pays: each cell's token, and each token's cell."""
+        members, width = len(self.counts), max(self.counts)
+        if members * width > PADDED_UP_TO or 3 * len(self.spans) < members:
+            return None
+        used = (torch.arange(width) < torch.tensor(self.counts)[:, None]).flatten()
+        return (used.cumsum(0) - 1).clamp(min=0), used.nonzero()[:, 0]
 
     @cached_property
     def mask(self) -> Tensor:

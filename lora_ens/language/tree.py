@@ -49,6 +49,15 @@ class Lane:
         self.wanted[node] |= wanted
         return node
 
+    def cut(self, size: int) -> None:
+        """Forget all but the first `size` nodes. All must have been read."""
+        for node in range(size, len(self.tokens)):
+            self.states.pop(node, None)
+        self._children = {edge: node for edge, node in self._children.items() if node < size}
+        for own in (self.tokens, self.paths, self.ancestors, self.wanted, self.addresses):
+            del own[size:]
+        self.read = size
+
     def add(self, tokens: Sequence[int], wanted: int) -> list[int]:
         """Add a path from the root; return its last `wanted` nodes, whose states will be kept."""
         node, nodes = ROOT, []
