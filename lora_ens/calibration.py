@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from lora_ens.cues.signs import CUES, cues
 from lora_ens.errors import LoraEnsError
 from lora_ens.examples import Example
 from lora_ens.matching import Same, is_right
@@ -27,7 +28,19 @@ CALIBRATED_MEASURES = (
     "mutual_information",
     "answer_reverse_mutual_information",
 )
-EXTRACT_MEASURES = ("likelihood", "log_likelihood", "votes", "entropy", "support", "echo", "length")
+EXTRACT_MEASURES = (
+    "likelihood",
+    "log_likelihood",
+    "votes",
+    "entropy",
+    "answer_reverse_mutual_information",
+    "support",
+    "echo",
+    "length",
+    *CUES,
+)
+# Measures overlap heavily; the penalty keeps a few hundred rows from setting them at odds.
+PENALTY, PENALTY_WITH_CUES = 1 / 0.3, 1 / 0.03
 
 
 class Judged(Protocol):
@@ -38,6 +51,22 @@ class Judged(Protocol):
 
     @property
     def cut_off(self) -> bool: ...
+
+
+class Cued(NamedTuple):
+    """An answer whose measures include the cues."""
+
+    measures: dict[str, float]
+    cut_off: bool
+
+
+def _judged(prediction: Prediction, example: Example, with_cues: bool) -> Sequence[Judged]:
+    """The ensemble's answer, then the drafts."""
+    answers = [prediction, *prediction.drafts]
+    if not with_cues:
+        return answers
+    found = cues(prediction, example.context, example.prompt)
+    return [Cued(answer.measures | own, answer.cut_off) for answer, own in zip(answers, found)]
 
 
 def are_extracts(answers: Sequence[Judged]) -> bool:
@@ -69,13 +98,13 @@ class Calibrator:
                 f"Calibration needs at least {MIN_OF_EACH_OUTCOME} right and {MIN_OF_EACH_OUTCOME} wrong "
                 f"answers to learn from, and found {hits} right and {misses} wrong."
             )
-        usual = EXTRACT_MEASURES if are_extracts(answers) else CALIBRATED_MEASURES
+        usual = EXTRACT_MEASURES if isinstance(answers[0], Cued) else CALIBRATED_MEASURES
         names = names or (usual if min(hits, misses) >= ENOUGH_FOR_ALL_MEASURES else ["likelihood"])
         # Rounding keeps the scaler from blowing up a measure that is constant but for float noise.
         features = _features(answers, names).round(5)
         scaler = StandardScaler().fit(features)
-        # The measures overlap heavily; the penalty keeps a few hundred rows from setting them at odds.
-        model = LogisticRegression(C=0.3, max_iter=1000).fit(scaler.transform(features), right)
+        penalty = PENALTY_WITH_CUES if names == EXTRACT_MEASURES else PENALTY
+        model = LogisticRegression(C=1 / penalty, max_iter=1000).fit(scaler.transform(features), right)
         weights = model.coef_[0] / scaler.scale_
         return cls(dict(zip(names, weights.tolist())), float(model.intercept_[0] - weights @ scaler.mean_))
 
@@ -107,14 +136,19 @@ class Calibration:
         same: Same,
         conditions: dict[str, Any],
     ) -> "Calibration":
-        def calibrator(own: Sequence[Prediction]) -> Calibrator:
-            return Calibrator.fit(own, [is_right(same, p.answer, e.answers) for p, e in zip(own, examples)])
+        extracts = are_extracts(predictions)
+        judged = [_judged(p, example, extracts) for p, example in zip(predictions, examples)]
 
-        ensemble = calibrator(predictions)
+        def calibrator(place: int) -> Calibrator:
+            answers = [[p, *p.drafts][place].answer for p in predictions]
+            right = [is_right(same, answer, example.answers) for answer, example in zip(answers, examples)]
+            return Calibrator.fit([own[place] for own in judged], right)
+
+        ensemble = calibrator(0)
         members: list[Calibrator | None] = [None] * len(predictions[0].drafts)
         for member in range(len(members)):
             with suppress(CannotCalibrate):
-                members[member] = calibrator([prediction.drafts[member] for prediction in predictions])
+                members[member] = calibrator(1 + member)
         return cls(ensemble, members, conditions, len(examples), remember(examples))
 
     @classmethod
@@ -128,9 +162,12 @@ class Calibration:
         }
         return cls(**saved | nested)
 
-    def apply(self, prediction: Prediction) -> Prediction:
-        def confident(answer: Prediction, calibrator: Calibrator | None) -> Prediction:
-            return replace(answer, confidence=float(calibrator([answer])[0])) if calibrator else answer
-
-        drafts = list(map(confident, prediction.drafts, self.members))
-        return replace(confident(prediction, self.ensemble), drafts=drafts)
+    def apply(self, prediction: Prediction, example: Example) -> Prediction:
+        calibrators = [self.ensemble, *self.members]
+        with_cues = any(own and own.weights.keys() - prediction.measures.keys() for own in calibrators)
+        judged = _judged(prediction, example, with_cues)
+        chosen, *drafts = (
+            replace(answer, confidence=float(calibrator([own])[0])) if calibrator else answer
+            for answer, own, calibrator in zip([prediction, *prediction.drafts], judged, calibrators)
+        )
+        return replace(chosen, drafts=drafts)

@@ -12,25 +12,25 @@ _WORD = re.compile(r"\w+")
 _SENTENCE_END = re.compile(r"[.!?]\s")
 
 
-def _words(text: str) -> list[str]:
+def words_of(text: str) -> list[str]:
     return _WORD.findall(text.casefold())
 
 
 def _stems(text: str) -> set[str]:
-    return {word[:STEM] for word in _words(text)}
+    return {word[:STEM] for word in words_of(text)}
 
 
 def echo(prompt: str, answer: str) -> float:
     """The share of the answer's words that are the prompt's. An answer without words counts as all echo."""
     asked = _stems(prompt)
-    return float(np.mean([word[:STEM] in asked for word in _words(answer)] or [True]))
+    return float(np.mean([word[:STEM] in asked for word in words_of(answer)] or [True]))
 
 
 class _Passage:
     """A context's words, and at each the pull of every prompt word from the left and from the right."""
 
     def __init__(self, context: str, prompt: str) -> None:
-        sentences = [_words(sentence) for sentence in _SENTENCE_END.split(context)]
+        sentences = [words_of(sentence) for sentence in _SENTENCE_END.split(context)]
         self.words = [word for sentence in sentences for word in sentence]
         places = np.arange(len(self.words)) + REACH * np.repeat(
             range(len(sentences)), list(map(len, sentences))
@@ -39,8 +39,8 @@ class _Passage:
         asked = sorted(_stems(prompt).intersection(stems))
         found = np.array(asked, str)[:, None] == np.array(stems, str)  # [prompt words, context words]
         weights = 1 / found.sum(axis=1, keepdims=True)  # a frequent word says little of where to look
-        self.left = weights * _pull(found, places)
-        self.right = weights * _pull(found[:, ::-1], -places[::-1])[:, ::-1]
+        self.left = weights * pull(found, places / REACH)
+        self.right = weights * pull(found[:, ::-1], -places[::-1] / REACH)[:, ::-1]
         self.best = np.maximum(self.left, self.right).sum(axis=0).max(initial=0)
 
     def support(self, answer: list[str]) -> float:
@@ -54,11 +54,11 @@ class _Passage:
         return min(1.0, float(max(pulls) / self.best)) if pulls and self.best else 0.0
 
 
-def _pull(found: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """From the nearest earlier place at which each row is true."""
+def pull(found: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """exp(-distance) from the nearest earlier place at which each row is true."""
     latest = np.maximum.accumulate(np.where(found, places, -np.inf), axis=1)
     earlier = np.pad(latest, ((0, 0), (1, 0)), constant_values=-np.inf)[:, :-1]
-    return np.exp((earlier - places) / REACH)
+    return np.exp(earlier - places)
 
 
 _passage = lru_cache(32)(_Passage)
@@ -67,4 +67,4 @@ _passage = lru_cache(32)(_Passage)
 @lru_cache(32)
 def support(context: str, prompt: str, answer: str) -> float:
     """How near the answer stands to the prompt's words: 1 at the context's best place, 0 if absent."""
-    return _passage(context, prompt).support(_words(answer)) if context else 0.0
+    return _passage(context, prompt).support(words_of(answer)) if context else 0.0

@@ -11,15 +11,17 @@ from lora_ens.benchmark.publish import publish
 from lora_ens.benchmark.rows import Evaluation
 
 STORED = Path(__file__).with_name("stored")
+WITH_CONTEXTS = [{"context": "a y, 1 b.", "prompt": "a 1"}, {"context": "b 2. Or n and y.", "prompt": "b 2"}]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_ensembles(version, tmp_path):
     expected = json.loads((STORED / f"ensemble-{version}.json").read_text())
     ensemble = LoraEnsemble.from_pretrained(STORED / f"ensemble-{version}", backbone=STORED / "backbone")
     ensemble.save_pretrained(tmp_path)
+    prompts = ["a 1", "b 2"] if version < 3 else WITH_CONTEXTS
     for own in (ensemble, LoraEnsemble.from_pretrained(tmp_path)):
-        for p, record in zip(own.predict(["a 1", "b 2"]), expected):
+        for p, record in zip(own.predict(prompts), expected):
             assert {name: getattr(p, name) for name in record} == pytest.approx(record, abs=1e-3)
 
 

@@ -82,6 +82,11 @@ def _headline(evaluation: Evaluation, sides: Sides) -> Table:
     rows: list[list[Cell]] = [
         [label, *sides.both(own)] for label, own in _headline_statistics(evaluation).items()
     ]
+    risk = ranking(aurc, "confidence")
+    with np.errstate(invalid="ignore", divide="ignore"):  # members may never be wrong
+        rows.append(
+            ["AURC, relative to single", "", "", Estimate.of(risk(sides.ensemble) / sides.single(risk) - 1)]
+        )
     title = f"{about['task']}: answers to {len(sides.rows):,} {about['settings']['part']} questions"
     return Table(title, note, ["", *SIDES], rows)
 

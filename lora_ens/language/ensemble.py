@@ -259,7 +259,7 @@ class LoraEnsemble:
         """Answer a list of strings, or of dicts with prompt and context. `settings`: see `AnswerSettings`."""
         now, examples = self._conditions(settings), read_examples(prompts, labelled=False)
         predictions = self._predict(settings, examples, trust.chooser_for(self._manifest, now))
-        return trust.with_trust(predictions, self._manifest, now)
+        return trust.with_trust(predictions, examples, self._manifest, now)
 
     def _predict(
         self, settings: dict[str, Any], examples: Sequence[Example], chooser: Calibrator | None

@@ -12,8 +12,8 @@ from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.language.template import Template
 
 MANIFEST = "ensemble.json"
-FORMAT_VERSION = 2
-READABLE_VERSIONS = (1, 2)  # version 2 only adds keys, which have defaults
+FORMAT_VERSION = 3
+READABLE_VERSIONS = (1, 2, 3)  # 2 only adds keys, which have defaults; in 3, calibrators may name cues
 MIN_DEFAULT_NEW_TOKENS = 32
 
 

@@ -39,11 +39,13 @@ def chooser_for(manifest: Manifest, now: Conditions) -> Calibrator | None:
     return calibration.chooser if calibration else None
 
 
-def with_trust(predictions: list[Prediction], manifest: Manifest, now: Conditions) -> list[Prediction]:
+def with_trust(
+    predictions: list[Prediction], examples: Sequence[Example], manifest: Manifest, now: Conditions
+) -> list[Prediction]:
     """With `confidence` and `abstain`, where they apply."""
     manifest = in_force(manifest, now)
     if calibration := manifest.calibration:
-        predictions = list(map(calibration.apply, predictions))
+        predictions = list(map(calibration.apply, predictions, examples))
     if threshold := manifest.threshold:
         predictions = [replace(p, abstain=threshold.abstains(p)) for p in predictions]
     return predictions
@@ -105,7 +107,7 @@ def with_threshold(
     score: Score = "confidence" if 2 * len(new) > len(examples) else "likelihood"
     if score == "confidence":
         examples = [examples[index] for index in new]
-    predictions = with_trust(predict(examples, chooser_for(manifest, now)), manifest, now)
+    predictions = with_trust(predict(examples, chooser_for(manifest, now)), examples, manifest, now)
     right = [is_right(same, p.answer, example.answers) for p, example in zip(predictions, examples)]
     threshold = Threshold.fit(predictions, right, score, max_error, probability, now)
     if not calibration:

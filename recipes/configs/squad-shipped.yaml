@@ -1,7 +1,7 @@
 # How adapters/gpt2-squad was made.
 task: squad
 copy_of: rajpurkar/squad
-calibration_size: 1200
+calibration_size: 1710  # the whole part
 precision: bf16
 half: true
 epochs: 1
