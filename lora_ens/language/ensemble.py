@@ -247,13 +247,7 @@ class LoraEnsemble:
 
     def why_no_confidence(self, **settings: Any) -> str | None:
         """Why `predict` with these settings gives no confidence; None if it gives one."""
-        calibration = self._manifest.calibration
-        if calibration is None:
-            return self._manifest.why_uncalibrated
-        changed = trust.changed(calibration.conditions, self._conditions(settings))
-        if calibration.chooser and not settings.get("choose"):  # it lapses with the rest, and is no cause
-            changed = [name for name in changed if name != "choose"]
-        return f"It was calibrated before a change of {' and '.join(changed)}." if changed else None
+        return trust.why_no_confidence(self._manifest, self._conditions(settings), settings.get("choose"))
 
     def predict(self, prompts: Any, **settings: Any) -> list[Prediction]:
         """Answer a list of strings, or of dicts with prompt and context. `settings`: see `AnswerSettings`."""
@@ -345,17 +339,8 @@ class LoraEnsemble:
         return Answering(self.backbone, roster.stack, self._encoder(roster), self._answer_settings(settings))
 
     def _conditions(self, given: dict[str, Any]) -> trust.Conditions:
-        settings = self._answer_settings(given)
-        now = {
-            "members": self._roster.checksum,
-            "precision": self.backbone.precision,
-            "match": describe(self.match),
-            "estimator": settings.estimator,
-            "temperature": settings.sampling_temperature,
-            "choose": settings.choose or trust.LEARNED,
-            "choices": settings.choices and sorted(settings.choices),
-        }
-        return now if settings.choose or trust.chooser_for(self._manifest, now) else now | {"choose": "vote"}
+        settings, members = self._answer_settings(given), self._roster.checksum
+        return trust.conditions(self._manifest, members, self.backbone.precision, self.match, settings)
 
 
 def _loaded(backbone: PathLike | Backbone, precision: Precision | None, default: Precision) -> Backbone:

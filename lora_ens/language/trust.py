@@ -8,10 +8,11 @@ from typing import Any
 
 from lora_ens.abstention import Score, Threshold
 from lora_ens.calibration import Calibration, Calibrator, CannotCalibrate
+from lora_ens.config import AnswerSettings
 from lora_ens.examples import Example
 from lora_ens.language.manifest import Manifest
 from lora_ens.language.voting import learn_chooser, rank
-from lora_ens.matching import Same, is_right
+from lora_ens.matching import Match, Same, describe, is_right
 from lora_ens.prediction import Prediction
 from lora_ens.seen import mark, unseen
 
@@ -21,6 +22,32 @@ Conditions = dict[str, Any]
 Predict = Callable[[Sequence[Example], Calibrator | None], list[Prediction]]  # given a chooser
 
 LEARNED = "learned"  # the condition "choose" of a calibration that has a chooser
+
+
+def conditions(
+    manifest: Manifest, members: str, precision: str, match: Match, settings: AnswerSettings
+) -> Conditions:
+    """All that a calibration depends on. `members` is their checksum."""
+    now = {
+        "members": members,
+        "precision": precision,
+        "match": describe(match),
+        "estimator": settings.estimator,
+        "temperature": settings.sampling_temperature,
+        "choose": settings.choose or LEARNED,
+        "choices": settings.choices and sorted(settings.choices),
+    }
+    return now if settings.choose or chooser_for(manifest, now) else now | {"choose": "vote"}
+
+
+def why_no_confidence(manifest: Manifest, now: Conditions, choose: str | None) -> str | None:
+    calibration = manifest.calibration
+    if calibration is None:
+        return manifest.why_uncalibrated
+    causes = changed(calibration.conditions, now)
+    if calibration.chooser and not choose:  # it lapses with the rest, and is no cause
+        causes = [name for name in causes if name != "choose"]
+    return f"It was calibrated before a change of {' and '.join(causes)}." if causes else None
 
 
 def changed(saved: Conditions, now: Conditions) -> list[str]:
