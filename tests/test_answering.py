@@ -9,7 +9,7 @@ from tiny import ANSWERS, END, PASSAGES, QUESTIONS, assert_same, build_backbone,
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from lora_ens import LoraEnsemble, LoraEnsError
-from lora_ens.examples import Example
+from lora_ens.examples import Example, read_examples
 from lora_ens.language import decoding, head
 from lora_ens.language.arena import Arena
 from lora_ens.language.backbone import Backbone
@@ -103,6 +103,24 @@ def test_guessing_saves_passes_and_changes_nothing(gpt2, ensemble, paged, rows, 
     assert passes < plain_passes and read > needed  # some guesses held, and some did not
 
 
+@pytest.mark.parametrize("temperature", [0, 0.05])
+def test_verdicts_reached_while_writing_equal_those_of_score(gpt2, temperature, monkeypatch):
+    ensemble, judge, judged = random_ensemble(gpt2, size=0.02), head.judge, []
+    monkeypatch.setattr(decoding, "CHEAP_ROWS", 0)
+    monkeypatch.setattr(head, "PIECE_LOGITS", 6 * gpt2.head.vocabulary)
+    monkeypatch.setattr(head, "judge", lambda *own: judged.append(len(own[-1])) or judge(*own))
+    written = ensemble.predict(QUESTIONS, max_new_tokens=6, temperature=temperature)
+    assert 0 < sum(judged) < sum(len(p.tokens) - 1 for p in written)
+    answering = ensemble._answering({})
+    prompts = answering.encode(read_examples(QUESTIONS, labelled=False))
+    for scored in answering.score(prompts, [tuple(p.token_ids) for p in written]):
+        for index, p in scored.items():
+            np.testing.assert_allclose(written[index].token_logprobs, p.token_logprobs, atol=1e-4)
+            assert written[index].measures == pytest.approx(
+                p.measures | {"votes": written[index].measures["votes"]}, abs=1e-4
+            )
+
+
 def test_a_member_does_not_read_again_the_answer_it_wrote(gpt2, monkeypatch):
     monkeypatch.setattr(decoding, "CHEAP_ROWS", 0)
     counts = count_tokens_read(gpt2, monkeypatch)
@@ -153,9 +171,8 @@ def test_sampling_inherits_no_top_p_or_top_k(tmp_path):
 def test_samples_follow_the_tempered_distribution(temperature):
     logits = torch.tensor([[1.0], [0.0], [-1.0], [2.0], [0.5], [-9.0], [1.5]])
     streams = [np.random.default_rng(n) for n in range(6000)]
-    drawn = Counter(
-        token for token, _, _ in head.draw(head.Head(logits, 7), torch.ones(6000, 1), temperature, streams)
-    )
+    steps, _ = head.draw(head.Head(logits, 7), torch.ones(6000, 1), temperature, streams)
+    drawn = Counter(token for token, _, _ in steps)
     shares = [drawn[token] / 6000 for token in range(7)]
     np.testing.assert_allclose(shares, (logits[:, 0] / temperature).softmax(0), atol=0.02)
 

@@ -68,9 +68,9 @@ def test_predictions_and_scores_carry_the_measures(gpt2):
     assert p.measures["length"] == pytest.approx(math.log(len(p.tokens)))
 
 
-def scripted(backbone, drafts, temperature, read):
+def scripted(backbone, drafts, temperature, read, members):
     """Of three members, the first two answer x and the last y."""
-    write(backbone, drafts, temperature, read)
+    write(backbone, drafts, temperature, read, None)
     for number, draft in enumerate(drafts):
         tokens = [
             *backbone.tokenizer.encode(" y" if number % 3 == 2 else " x"),

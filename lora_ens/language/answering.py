@@ -3,15 +3,12 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 
 import numpy as np
-import torch
 
 from lora_ens.calibration import Calibrator
 from lora_ens.config import AnswerSettings
 from lora_ens.examples import Example
-from lora_ens.language import head
 from lora_ens.language.arena import Arena
 from lora_ens.language.backbone import Backbone
 from lora_ens.language.batching import Bundle, bundles, pack
@@ -19,6 +16,8 @@ from lora_ens.language.choosing import among
 from lora_ens.language.decoding import Draft, write
 from lora_ens.language.discarding import trim_heap
 from lora_ens.language.forward import Contexts, read_in_passes
+from lora_ens.language.head import Verdict
+from lora_ens.language.judging import Judging
 from lora_ens.language.recording import Recorder
 from lora_ens.language.stack import Stack
 from lora_ens.language.template import Encoder, Prompt
@@ -156,9 +155,11 @@ class Answering:
     ) -> dict[int, Prediction]:
         settings = self.settings
         drafts: dict[int, list[Prediction]] = {index: [] for bundle in batch for index in bundle.indices}
+        known: dict[Prediction, list[Verdict]] = {}
         for trees in self._plant(batch):
-            for index, draft in self._write(prompts, trees, may_replan):
+            for index, draft, verdicts in self._write(prompts, trees, may_replan):
                 drafts[index].append(draft)
+                known[draft] = verdicts
 
         entries = []
         for index, own in drafts.items():
@@ -167,9 +168,11 @@ class Answering:
             entries += [
                 (index, entry) for entry in (ranked if settings.choose == "likelihood" else ranked[:1])
             ]
-        indices = [index for index, _ in entries]
         answers = [tuple(entry.draft.token_ids) for _, entry in entries]
-        evidence = self._judge_written([prompts[index] for index in indices], answers, indices, trees)
+        judging = Judging(
+            [prompts[index] for index, _ in entries], answers, [known[entry.draft] for _, entry in entries]
+        )
+        evidence = self._judge_written(judging, [trees[index] for index, _ in entries])
 
         candidates: dict[int, list[Prediction]] = {index: [] for index in drafts}
         for (index, entry), answer, found in zip(entries, answers, evidence):
@@ -180,7 +183,7 @@ class Answering:
 
     def _write(
         self, prompts: Sequence[Prompt], trees: Trees, may_replan: bool
-    ) -> Iterator[tuple[int, Prediction]]:
+    ) -> Iterator[tuple[int, Prediction, list[Verdict]]]:
         drafts = []
         for index, tree in trees.items():
             prompt = prompts[index]
@@ -197,61 +200,38 @@ class Answering:
                 raise _CacheFull(max(len(draft.steps) for _, draft in drafts))
             self._read(distinct)
 
-        write(self.backbone, [draft for _, draft in drafts], self.settings.sampling_temperature, read)
+        one_each = self.samples == 1 and len(drafts) == len(trees) * len(self.members)
+        members = len(self.members) if one_each else None
+        write(
+            self.backbone, [draft for _, draft in drafts], self.settings.sampling_temperature, read, members
+        )
         for index, draft in drafts:
             tokens, logprobs, entropy = zip(*draft.steps)
             evidence = Evidence.of_one_member(np.array(logprobs), np.array(entropy))
-            yield index, self.recorder.record(prompts[index], tokens, evidence)
+            yield index, self.recorder.record(prompts[index], tokens, evidence), draft.verdicts
 
-    def _judge_written(
-        self, prompts: Sequence[Prompt], answers: Sequence[Tokens], indices: Sequence[int], trees: Trees
-    ) -> list[Evidence]:
+    def _judge_written(self, judging: Judging, trees: Sequence[Tree]) -> list[Evidence]:
         """Judge on the trees that wrote the answers, if they hold every member and have room."""
-        own = [trees[index] for index in indices]
-        nodes = _add_answers(own, prompts, answers)
-        if len(own[0].lanes) == len(self.members) and self._fits(set(own)):
-            places, firsts = _places(prompts, answers)
-            return self._judge(self._states(own, nodes, firsts), places, answers)
-        evidence = {
-            index: found for part in self._judge_afresh(prompts, answers) for index, found in part.items()
-        }
-        return [evidence[index] for index in range(len(answers))]
+        nodes = judging.add_to(trees)
+        if len(trees[0].lanes) == len(self.members) and self._fits(set(trees)):
+            self._read(dict.fromkeys(trees))
+            return judging.evidence(self.backbone, judging.states(trees, nodes))
+        parts = self._judge_afresh(judging.prompts, judging.answers)
+        evidence = {index: found for part in parts for index, found in part.items()}
+        return [evidence[index] for index in range(len(trees))]
 
     def _judge_afresh(
         self, prompts: Sequence[Prompt], answers: Sequence[Tokens]
     ) -> Iterator[dict[int, Evidence]]:
         for batch in self._batches(prompts, [len(answer) for answer in answers]):
             indices = [index for bundle in batch for index in bundle.indices]
-            own_prompts, own_answers = [prompts[n] for n in indices], [answers[n] for n in indices]
-            states, (places, firsts) = [], _places(own_prompts, own_answers)
+            judging, groups = Judging([prompts[n] for n in indices], [answers[n] for n in indices]), []
             for trees in self._plant(batch):
                 own = [trees[index] for index in indices]
-                states.append(self._states(own, _add_answers(own, own_prompts, own_answers), firsts))
-            yield dict(zip(indices, self._judge(torch.cat(states, dim=1), places, own_answers)))
-
-    def _states(
-        self, trees: Sequence[Tree], nodes: Sequence[list[list[int]]], firsts: list[int]
-    ) -> torch.Tensor:
-        """[places, members, hidden], from those of all the answers' tokens that `firsts` numbers."""
-        self._read(dict.fromkeys(trees))
-        tokens = [(tree, by_token) for tree, by_member in zip(trees, nodes) for by_token in zip(*by_member)]
-        rows = [
-            lane.states[node] for n in firsts for lane, node in zip(tokens[n][0].lanes.values(), tokens[n][1])
-        ]
-        return torch.stack(rows).unflatten(0, (-1, len(trees[0].lanes)))
-
-    def _judge(self, states: torch.Tensor, places: list[int], answers: Sequence[Tokens]) -> list[Evidence]:
-        targets = [token for answer in answers for token in answer]
-        # Otherwise the heap's holes grow from batch to batch.
-        trim = trim_heap if len(answers) > 1 and not self.backbone.paged else lambda: None
-        trim()
-        values = head.judge(
-            self.backbone.head, states, *torch.tensor([places, targets], device=states.device)
-        )
-        trim()
-        members, ends = len(self.members), list(accumulate(map(len, answers)))[:-1]
-        parts = np.split(values.cpu().double().numpy(), ends, axis=1)
-        return [Evidence(own[:members], own[members:-2], own[-2], own[-1]) for own in parts]
+                nodes = judging.add_to(own)
+                self._read(dict.fromkeys(own))
+                groups.append(judging.states(own, nodes))
+            yield dict(zip(indices, judging.evidence(self.backbone, *groups)))
 
     def _chosen(self, candidates: list[Prediction], drafts: list[Prediction]) -> Prediction:
         record = max(candidates, key=lambda own: own.measures["log_likelihood"])
@@ -263,25 +243,3 @@ class Answering:
                 "disagreement": float(likelihoods.std()),
             }
         return replace(record, measures=measures, drafts=drafts, candidates=candidates)
-
-
-def _add_answers(
-    trees: Sequence[Tree], prompts: Sequence[Prompt], answers: Sequence[Tokens]
-) -> list[list[list[int]]]:
-    """[answer][member][token] -> node. What a member has already read or written adds nothing."""
-    return [
-        [lane.add_answer(prompt.adapted, answer) for lane in tree.lanes.values()]
-        for tree, prompt, answer in zip(trees, prompts, answers)
-    ]
-
-
-def _places(prompts: Sequence[Prompt], answers: Sequence[Tokens]) -> tuple[list[int], list[int]]:
-    """For each token of the answers, the number of what precedes it; and each such place's first token."""
-    numbers: dict[object, int] = {}
-    places = []
-    for prompt, answer in zip(prompts, answers):
-        before: object = prompt
-        for token in answer:
-            places.append(numbers.setdefault(before, len(numbers)))
-            before = places[-1], token
-    return places, np.unique(places, return_index=True)[1].tolist()

@@ -19,6 +19,10 @@ PIECE_LOGITS = 520_000
 ACCELERATOR_FACTOR = 32
 
 
+Step = tuple[int, float, float]  # a token, its raw log-probability, and the entropy of the raw distribution
+Verdict = list[float]  # on one token: the fields of `Evidence`, in its order, 2 * members + 2 numbers
+
+
 class Head(NamedTuple):
     weight: Tensor  # [tokens, hidden]; rows past the vocabulary are zeros
     vocabulary: int
@@ -41,15 +45,29 @@ def _logprobs(head: Head, states: Tensor, multiple: int = 1) -> Iterator[tuple[s
 
 
 def draw(
-    head: Head, states: Tensor, temperature: float, streams: Sequence[np.random.Generator]
-) -> list[tuple[int, float, float]]:
-    """For each state: a token, its raw log-probability, and the entropy of the raw distribution."""
-    drawn: list[tuple[int, float, float]] = []
-    for rows, logprobs in _logprobs(head, states):
+    head: Head,
+    states: Tensor,
+    temperature: float,
+    streams: Sequence[np.random.Generator],
+    places: int = 0,
+    members: int = 1,
+) -> tuple[list[Step], list[Verdict]]:
+    """A step for each state. The first states are those of all `members` at each of so many `places`.
+
+    Their tokens also get verdicts, for which `judge` would need the same products again.
+    """
+    steps: list[Step] = []
+    verdicts: list[Verdict] = []
+    for rows, logprobs in _logprobs(head, states, members):
         tokens = _sample(logprobs, temperature, streams[rows]) if temperature else logprobs.argmax(dim=1)
-        chosen = logprobs.gather(1, tokens[:, None])[:, 0]
-        drawn += zip(tokens.tolist(), chosen.tolist(), (-vecdot(logprobs.exp(), logprobs)).tolist())
-    return drawn
+        chosen, probs = logprobs.gather(1, tokens[:, None])[:, 0], logprobs.exp()
+        entropies = -vecdot(probs, logprobs)
+        steps += zip(tokens.tolist(), chosen.tolist(), entropies.tolist())
+        if (count := min(len(tokens), places * members - rows.start)) > 0:
+            here = torch.arange(count, device=tokens.device) // members
+            own = (x[:count] for x in (logprobs, probs, entropies))
+            verdicts += _verdicts(members, here, tokens[:count], *own).tolist()
+    return steps, verdicts
 
 
 def _sample(logprobs: Tensor, temperature: float, streams: Sequence[np.random.Generator]) -> Tensor:
@@ -67,25 +85,30 @@ def _sample(logprobs: Tensor, temperature: float, streams: Sequence[np.random.Ge
     return row * side + (square[torch.arange(count), row] + noise[:, 1]).argmax(dim=1)
 
 
-def judge(head: Head, states: Tensor, places: Tensor, targets: Tensor) -> Tensor:
-    """States [places, members, hidden], and each target's place -> [2 * members + 2, targets].
-
-    The rows are the fields of `Evidence`, in its order. Answers that begin alike share places.
-    """
+def judge(head: Head, states: Tensor, places: Tensor, targets: Tensor) -> list[Verdict]:
+    """On each target, from its place among the states [places, members, hidden]."""
     members = states.shape[1]
-    places, order = places.sort()
+    places, order = places.contiguous().sort()
     starts = torch.searchsorted(places, torch.arange(len(states) + 1, device=places.device)).tolist()
     parts = []
-    for rows, flat in _logprobs(head, states.flatten(0, 1), members):
-        first = rows.start // members
+    for rows, logprobs in _logprobs(head, states.flatten(0, 1), members):
+        first, probs = rows.start // members, logprobs.exp()
         own = slice(starts[first], starts[rows.stop // members])
-        logprobs, here = flat.unflatten(0, (-1, members)), places[own] - first
-        probs = logprobs.exp()
-        mean = probs.mean(dim=1)
-        total = -vecdot(mean, mean.clamp(min=torch.finfo(mean.dtype).tiny).log())
-        entropies = torch.column_stack([-vecdot(probs, logprobs), total, -vecdot(mean, logprobs.mean(dim=1))])
-        parts.append(torch.cat([logprobs[here, :, targets[order[own]]], entropies[here]], dim=1))
-    return torch.cat(parts)[order.argsort()].T
+        parts.append(
+            _verdicts(
+                members, places[own] - first, targets[order[own]], logprobs, probs, -vecdot(probs, logprobs)
+            )
+        )
+    return torch.cat(parts)[order.argsort()].tolist()
+
+
+def _verdicts(members: int, places: Tensor, targets: Tensor, *rows: Tensor) -> Tensor:
+    """`rows` are log-probabilities, probabilities and entropies, of all members at each place in turn."""
+    logprobs, probs, entropies = (own.unflatten(0, (-1, members)) for own in rows)
+    mean = probs.mean(dim=1)
+    total = -vecdot(mean, mean.clamp(min=torch.finfo(mean.dtype).tiny).log())
+    spread = torch.column_stack([entropies, total, -vecdot(mean, logprobs.mean(dim=1))])
+    return torch.cat([logprobs[places, :, targets], spread[places]], dim=1)
 
 
 class TokenLosses(torch.autograd.Function):
