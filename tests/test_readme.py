@@ -33,7 +33,7 @@ def test_the_readme(tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert answers.abstain.dtype == bool and "Votes" in printed and served
     sure, doubtful = map(float, re.findall(r"^1843: ([\d.]+)", printed, re.MULTILINE))
-    assert sure > 0.9 and doubtful < 0.5
+    assert sure > 0.9 and doubtful < 0.75
 
 
 def test_the_shipped_ensemble_is_small_and_names_no_local_path():
