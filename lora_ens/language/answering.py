@@ -14,7 +14,7 @@ from lora_ens.language.backbone import Backbone
 from lora_ens.language.batching import Bundle, bundles, pack
 from lora_ens.language.choosing import among
 from lora_ens.language.decoding import Draft, write
-from lora_ens.language.discarding import trim_heap
+from lora_ens.language.discarding import Trimmer
 from lora_ens.language.forward import Contexts, read_in_passes
 from lora_ens.language.head import Verdict
 from lora_ens.language.judging import Judging
@@ -31,11 +31,11 @@ from lora_ens.uncertainty import Evidence
 SAMPLES_OF_ONE_MODEL = 10
 BATCH_TOKENS, ACCELERATOR_BATCH_TOKENS = 4096, 32768
 # On a CPU, this many answers at a time come near the products' full speed. More would mainly take memory.
-ANSWERS_AT_A_TIME, MIN_BATCH_TOKENS = 50, 1024
+ANSWERS_AT_A_TIME, MIN_BATCH_TOKENS = 60, 1024
 # Most answers end well before max_new_tokens. Batches are planned for this many tokens an answer, and
 # planned again for more if the cache fills; seeds belong to prompts, so that changes no result.
 EXPECTED_ANSWER_TOKENS = 12
-TRIM_AFTER_TOKENS = 256  # a pass over more leaves tens of megabytes of holes in the heap
+HOLES_SHARE = 0.2  # of the cache's size: what the holes that passing tensors leave in the heap may take
 
 Ranking = Callable[..., list[Candidate]]
 Trees = dict[int, Tree]  # by the index of a prompt
@@ -57,6 +57,7 @@ class Answering:
         self.limit = settings.batch_tokens or (ACCELERATOR_BATCH_TOKENS if backbone.paged else BATCH_TOKENS)
         self.aim = self.limit  # the tokens that batches are planned for
         self.arena = Arena(backbone, self.limit)
+        self.trimmer = Trimmer()
         self.recorder = Recorder(encoder)
 
     def encode(self, examples: Sequence[Example], first: int = 1) -> list[Prompt]:
@@ -145,10 +146,13 @@ class Answering:
     def _read(self, trees: Collection[Tree]) -> None:
         if not self.backbone.paged:
             self.arena.place(trees, self.aim)
-        large = sum(tree.unread for tree in trees) > TRIM_AFTER_TOKENS
+        self._trim()
         read_in_passes(self.backbone, self.stack, trees)
-        if large and not self.backbone.paged:
-            trim_heap()
+        self._trim()
+
+    def _trim(self) -> None:
+        if not self.backbone.paged:
+            self.trimmer.allow(HOLES_SHARE * self.aim * self.arena.token_bytes)
 
     def _predict_batch(
         self, prompts: Sequence[Prompt], batch: Sequence[Bundle], ranking: Ranking, may_replan: bool

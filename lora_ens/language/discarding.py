@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import sys
 
+import psutil
 from torch import Tensor
 
 
@@ -22,3 +23,17 @@ def trim_heap() -> None:
     """glibc keeps the holes that passing tensors leave."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
+
+
+class Trimmer:
+    """A trim has its price, as the pages come back one fault at a time. So it waits until it is worth it."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._trimmed = self._process.memory_info().rss
+
+    def allow(self, growth: float) -> None:
+        """Trim if the process has grown by more bytes than that since the last time."""
+        if self._process.memory_info().rss > self._trimmed + growth:
+            trim_heap()
+            self._trimmed = self._process.memory_info().rss

@@ -37,11 +37,12 @@ def _logprobs(head: Head, states: Tensor, multiple: int = 1) -> Iterator[tuple[s
     """[rows, hidden] -> some rows at a time, in a `multiple`, with their [rows, vocabulary]."""
     start = 0
     for chunk in states.split(_rows(head, PRODUCT_LOGITS, multiple)):
-        for piece in product(chunk, head.weight)[:, : head.vocabulary].split(
-            _rows(head, PIECE_LOGITS, multiple)
-        ):
-            yield slice(start, start + len(piece)), piece.log_softmax(dim=1)
+        logits = product(chunk, head.weight)
+        logits[:, head.vocabulary :] = -torch.inf
+        for piece in logits.split(_rows(head, PIECE_LOGITS, multiple)):
+            yield slice(start, start + len(piece)), piece.log_softmax(dim=1)[:, : head.vocabulary]
             start += len(piece)
+        del logits, piece  # before the next product takes as much again
 
 
 def draw(

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from lora_ens.language import head
 from lora_ens.language.backbone import Backbone
-from lora_ens.language.discarding import trim_heap
 from lora_ens.language.template import Prompt
 from lora_ens.language.tree import Tokens, Tree
 from lora_ens.uncertainty import Evidence
@@ -71,9 +70,4 @@ class Judging:
     def _verdicts(self, backbone: Backbone, groups: Sequence[list[list[Tensor]]]) -> list[head.Verdict]:
         rows = [state for place in zip(*groups) for group in place for state in group]
         states = torch.stack(rows).unflatten(0, (len(self.firsts), -1))
-        # Otherwise the heap's holes grow from batch to batch.
-        trim = trim_heap if len(self.answers) > 1 and not backbone.paged else lambda: None
-        trim()
-        verdicts = head.judge(backbone.head, states, *torch.tensor(self.targets, device=states.device).T)
-        trim()
-        return verdicts
+        return head.judge(backbone.head, states, *torch.tensor(self.targets, device=states.device).T)
