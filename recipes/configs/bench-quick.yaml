@@ -1,3 +1,3 @@
-examples: 20
+examples: 8
 batch_sizes: [8]
 tables: []
