@@ -20,6 +20,11 @@ def _stems(text: str) -> set[str]:
     return {word[:STEM] for word in words_of(text)}
 
 
+def occurrences(run: list[str], words: list[str]) -> list[int]:
+    """Each place at which the run starts among the words. An empty run has none."""
+    return [n for n, word in enumerate(words) if [word] == run[:1] and words[n : n + len(run)] == run]
+
+
 def echo(prompt: str, answer: str) -> float:
     """The share of the answer's words that are the prompt's. An answer without words counts as all echo."""
     asked = _stems(prompt)
@@ -44,12 +49,9 @@ class _Passage:
         self.best = np.maximum(self.left, self.right).sum(axis=0).max(initial=0)
 
     def support(self, answer: list[str]) -> float:
-        size = len(answer)
-        starts = [n for n, word in enumerate(self.words) if [word] == answer[:1]]
         pulls = [
-            np.maximum(self.left[:, n], self.right[:, n + size - 1]).sum()
-            for n in starts
-            if self.words[n : n + size] == answer
+            np.maximum(self.left[:, n], self.right[:, n + len(answer) - 1]).sum()
+            for n in occurrences(answer, self.words)
         ]
         return min(1.0, float(max(pulls) / self.best)) if pulls and self.best else 0.0
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lora_ens.cues.english import FUNCTION_WORDS, is_number, topic
-from lora_ens.grounding import STEM, pull, words_of
+from lora_ens.grounding import STEM, occurrences, pull, words_of
 
 FUNCTION_WEIGHT = 0.2
 REACH = 3  # foreign words, over which a prompt word's pull falls to 1/e
@@ -34,11 +34,11 @@ class Passage:
         self.sentences = np.searchsorted(ends, [match.start() for match in matches], side="right")
         self.clauses = np.cumsum([word in _CLAUSE_ENDS for word in self.words], dtype=int)
 
-        self.topic = topic(words_of(prompt))
-        self.wanted = wanted = {word[:STEM]: word for word in words_of(prompt)}
-        self.found = np.array(list(wanted), str)[:, None] == np.array(
-            self.stems, str
-        )  # [prompt words, tokens]
+        question = words_of(prompt)
+        self.topic = topic(question)
+        self.wanted = wanted = {word[:STEM]: word for word in question}
+        # [prompt words, tokens]
+        self.found = np.array(list(wanted), str)[:, None] == np.array(self.stems, str)
         rarity = np.log1p(1 / self.found.sum(axis=1).clip(min=1))
         weights = rarity * [FUNCTION_WEIGHT if word in FUNCTION_WORDS else 1 for word in wanted.values()]
         self.weights = weights / (weights.sum() or 1)
@@ -59,12 +59,7 @@ class Passage:
     def find(self, answer: str) -> Span | None:
         """Where the answer stands; of several places, the one that the prompt's words pull the most."""
         words = [token.casefold() for token in _TOKEN.findall(answer)]
-        size = len(words)
-        firsts = [
-            n
-            for n, word in enumerate(self.words)
-            if [word] == words[:1] and self.words[n : n + size] == words
-        ]
+        firsts, size = occurrences(words, self.words), len(words)
         if not firsts:
             return None
         pulls = self.weights @ np.maximum(self._left[:, firsts], self._right[:, np.add(firsts, size - 1)])
