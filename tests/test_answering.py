@@ -51,9 +51,9 @@ def test_long_answers_are_replanned_within_the_bound(gpt2, monkeypatch):
     roomy = ensemble.predict(prompts, max_new_tokens=60, batch_tokens=10**5)
     held, place = [], Arena.place
 
-    def spy(arena, trees, limit):
-        place(arena, trees, limit)
-        held.append(sum(len(tree.lanes) * tree.slots for tree in trees))
+    def spy(arena, trees):
+        place(arena, trees)
+        held.append(1 + max(max(lane.addresses) for tree in trees for lane in tree.lanes.values()))
 
     monkeypatch.setattr(Arena, "place", spy)
     assert_same(roomy, ensemble.predict(prompts, max_new_tokens=60, batch_tokens=800))

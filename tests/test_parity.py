@@ -15,7 +15,7 @@ from tiny import (
 
 from lora_ens.config import TrainSettings
 from lora_ens.examples import read_examples
-from lora_ens.language import joint, product, route
+from lora_ens.language import paths, product, route, slots
 from lora_ens.language.backbone import Backbone
 from lora_ens.language.schedule import Step
 from lora_ens.language.training import Trainer
@@ -25,7 +25,9 @@ both_kinds = pytest.mark.parametrize("activated", [False, True], ids=["ordinary"
 
 @pytest.fixture(params=["by-span", "padded", "paged"])
 def each_path(request, backbone, monkeypatch):
-    """A CPU's adapter products, and the product and attention that a GPU takes."""
+    """A CPU's two ways of attention and of adapter products, and the ways that a GPU takes."""
+    monkeypatch.setattr(slots, "PATH_COST", 0 if request.param == "by-span" else 10**6)
+    monkeypatch.setattr(paths, "QUERIES_AT_A_TIME", 20)
     monkeypatch.setattr(route, "PADDED_UP_TO", 0 if request.param == "by-span" else 10**6)
     monkeypatch.setattr(route.Owners, "masked", request.param == "paged")
     monkeypatch.setattr(backbone, "paged", request.param == "paged")
@@ -55,15 +57,6 @@ def check_against_peft(backbone, ensemble, folder, rows=None):
 @both_kinds
 def test_scores_and_cached_decoding_equal_peft(backbone, activated, each_path, tmp_path):
     check_against_peft(backbone, random_ensemble(backbone, activated=activated), tmp_path)
-
-
-@pytest.fixture
-def always_fused(monkeypatch):
-    monkeypatch.setattr(joint, "WIDE", 1)
-
-
-def test_fused_attention_after_a_context_equals_peft(backbone, always_fused, tmp_path):
-    check_against_peft(backbone, random_ensemble(backbone, activated=True), tmp_path)
 
 
 def test_the_plain_product_equals_peft(backbone, monkeypatch, tmp_path):

@@ -145,7 +145,7 @@ class Answering:
 
     def _read(self, trees: Collection[Tree]) -> None:
         if not self.backbone.paged:
-            self.arena.place(trees, self.aim)
+            self.arena.place(trees)
         self._trim()
         read_in_passes(self.backbone, self.stack, trees)
         self._trim()

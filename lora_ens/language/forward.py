@@ -6,10 +6,10 @@ import torch
 
 from lora_ens.language.backbone import Backbone
 from lora_ens.language.batching import pack
-from lora_ens.language.blocks import Blocks
 from lora_ens.language.pages import Pages
 from lora_ens.language.route import Dropout, Owners, Route
 from lora_ens.language.shared import Shared
+from lora_ens.language.slots import Slots
 from lora_ens.language.stack import Stack
 from lora_ens.language.tree import Lane, Tokens, Tree
 
@@ -46,7 +46,7 @@ def read(
         counts[member] += len(lane.unread)
         tokens += lane.tokens[lane.read :]
         positions += [start + lane.depth(node) for node in lane.unread]
-    layout = (Pages if backbone.paged else Blocks)(trees, starts, backbone.device)
+    layout = Pages(trees, starts, backbone.device) if backbone.paged else Slots(trees, starts)
     shared = Shared.of(trees, starts, stack.first_block, backbone.device) if stack else None
     for lane in starts:
         lane.read = len(lane.tokens)
@@ -89,7 +89,7 @@ class Contexts:
         """Keep just these contexts, reading those that are new."""
         needed = dict.fromkeys(context for context in contexts if context)
         self._trees = {context: tree for context, tree in self._trees.items() if context in needed}
-        new = {context: Tree([0]) for context in needed if context not in self._trees}
+        new = {context: Tree([0], is_context=True) for context in needed if context not in self._trees}
         for context, tree in new.items():
             tree.lanes[0].add(context, wanted=0)
         read_in_passes(self.backbone, None, new.values())

@@ -1,7 +1,7 @@
 """Attention over all trees in one call, for accelerators, where a call costs more than its arithmetic.
 
 A pass leaves its keys and values in a page, which never changes. Later passes gather what they need from
-the pages. On a CPU that copying would cost more than the calls that it saves; see `blocks`.
+the pages. On a CPU that copying would cost more than the calls that it saves; see `slots`.
 """
 
 from collections.abc import Mapping, Sequence

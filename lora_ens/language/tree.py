@@ -4,7 +4,8 @@ A member's tokens form a prefix tree. Questions on one context, samples of one p
 is written and later scored all share their common start, with no case of their own in the engine.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ ROOT = -1
 
 
 class Lane:
-    """One member's prefix tree. A node is a token; its number is also its slot in the cache."""
+    """One member's prefix tree. A node is a token, known by its number."""
 
     def __init__(self, numbering: dict[tuple[int, int], int] | None = None) -> None:
         self.tokens: list[int] = []
@@ -26,7 +27,7 @@ class Lane:
         self.wanted: list[bool] = []  # whether the node's final hidden state is needed
         self.states: dict[int, Tensor] = {}  # those states, once computed
         self.read = 0  # nodes below this number have been through the backbone
-        self.addresses: list[int] = []  # where their keys and values are, if in pages
+        self.addresses: list[int] = []  # where their keys and values are
         self._children: dict[tuple[int, int], int] = {}
 
     @property
@@ -71,18 +72,32 @@ class Lane:
         return self.add(prompt + answer[:-1], len(answer))
 
 
+class Unread(NamedTuple):
+    """A tree's unread nodes as a rectangle, with a row for each lane that has any. Padding repeats a node."""
+
+    places: NDArray[np.int64]  # [lanes, width]: among the flat tokens of a pass
+    real: NDArray[np.bool_]  # [lanes, width]: not padding
+    visible: NDArray[np.bool_]  # [lanes, width, nodes]
+    addresses: NDArray[np.int64]  # [lanes, nodes]
+
+
 class Tree:
     """The lanes of several members after one frozen context, with their keys and values."""
 
-    def __init__(self, members: Sequence[int], context: "Tree | None" = None) -> None:
+    def __init__(
+        self, members: Sequence[int], context: "Tree | None" = None, is_context: bool = False
+    ) -> None:
         numbering: dict[tuple[int, int], int] = {}
         self.lanes = {member: Lane(numbering) for member in members}
-        self.context = context
+        self.context, self.is_context = context, is_context
         self.start = len(context.lanes[0].tokens) if context else 0
-        # A tree keeps its keys and values in one of these two, as `blocks` or `pages` would have it.
+        # On an accelerator, keys and values are in pages. On a CPU, a context has its own cache, a tree that
+        # is read more than once has slots in an arena, and any other keeps none.
         self.pages: dict[int, dict[int, Tensor]] = {}  # by number
-        self.cache: dict[int, tuple[Tensor, Tensor]] = {}  # by layer: [heads, lanes, slots, head size]
-        self.slots = 0  # as given by an Arena; a tree that is read only once needs none
+        self.cache: dict[
+            int, tuple[Tensor, Tensor]
+        ] = {}  # by layer: [heads, tokens and a row of zeros, size]
+        self.arena: Tensor | None = None
 
     @property
     def width(self) -> int:
@@ -90,20 +105,27 @@ class Tree:
         return max(len(lane.unread) for lane in self.lanes.values())
 
     @property
-    def slots_needed(self) -> int:
-        return max(lane.read for lane in self.lanes.values()) + self.width
-
-    @property
     def unread(self) -> int:
         return sum(len(lane.unread) for lane in self.lanes.values())
 
     @property
     def held(self) -> int:
-        """Tokens in its cache and its context's. Every lane takes the room of the longest."""
-        return self.start + len(self.lanes) * self.slots_needed
+        """Tokens in its cache and its context's."""
+        return self.start + sum(len(lane.tokens) for lane in self.lanes.values())
+
+    def unread_nodes(self, starts: Mapping[Lane, int]) -> Unread:
+        """`starts` gives each lane's first unread node among the flat tokens."""
+        lanes = [lane for lane in self.lanes.values() if lane.unread]
+        visible = self.visibility()[[bool(lane.unread) for lane in self.lanes.values()]]
+        visible = visible[..., : max(len(lane.tokens) for lane in lanes)]
+        _, width, length = visible.shape
+        real = np.arange(width) < np.array([[len(lane.unread)] for lane in lanes])
+        places = np.array([[starts[lane]] for lane in lanes]) + np.arange(width) * real
+        addresses = [lane.addresses + lane.addresses[:1] * (length - len(lane.tokens)) for lane in lanes]
+        return Unread(places, real, visible, np.array(addresses))
 
     def visibility(self) -> NDArray[np.bool_]:
-        """[lanes, unread, slots]: which slots each unread node attends to. Padding sees slot 0."""
+        """[lanes, unread, nodes]: which nodes each unread one attends to. Padding sees node 0."""
         lanes = self.lanes.values()
         width = self.width
         slots = max(len(lane.tokens) for lane in lanes)
