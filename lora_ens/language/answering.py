@@ -15,7 +15,7 @@ from lora_ens.language.batching import Bundle, bundles, pack
 from lora_ens.language.choosing import among
 from lora_ens.language.decoding import Draft, write
 from lora_ens.language.discarding import Trimmer
-from lora_ens.language.forward import Contexts, read_in_passes
+from lora_ens.language.forward import Contexts, pass_tokens, read_in_passes
 from lora_ens.language.head import Verdict
 from lora_ens.language.judging import Judging
 from lora_ens.language.recording import Recorder
@@ -35,7 +35,8 @@ ANSWERS_AT_A_TIME, MIN_BATCH_TOKENS = 60, 1024
 # Most answers end well before max_new_tokens. Batches are planned for this many tokens an answer, and
 # planned again for more if the cache fills; seeds belong to prompts, so that changes no result.
 EXPECTED_ANSWER_TOKENS = 12
-HOLES_SHARE = 0.2  # of the cache's size: what the holes that passing tensors leave in the heap may take
+PASS_SHARE = 0.33
+HOLES_SHARE = 0.6  # of the cache's size: what the holes that passing tensors leave in the heap may take
 
 Ranking = Callable[..., list[Candidate]]
 Trees = dict[int, Tree]  # by the index of a prompt
@@ -147,7 +148,7 @@ class Answering:
         if not self.backbone.paged:
             self.arena.place(trees)
         self._trim()
-        read_in_passes(self.backbone, self.stack, trees)
+        read_in_passes(self.backbone, self.stack, trees, min(pass_tokens(self.backbone), int(self.aim * PASS_SHARE)))
         self._trim()
 
     def _trim(self) -> None:

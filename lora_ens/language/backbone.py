@@ -22,7 +22,7 @@ from lora_ens.language.discarding import discard, trim_heap
 from lora_ens.language.gelu import Gelu
 from lora_ens.language.head import Head
 from lora_ens.language.layer import StackedLinear
-from lora_ens.language.packing import pack_weight
+from lora_ens.language.packing import has_bf16_products, pack_weight
 from lora_ens.language.product import Weight, uses_onednn
 from lora_ens.language.route import Route, WantedOnly, run_block
 
@@ -42,6 +42,8 @@ class Backbone:
         arithmetic = "bf16" if weights != "fp32" and self.device.type == "cuda" else "fp32"
         arithmetic = accelerator.mixed_precision if accelerator.native_amp else arithmetic
         self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(arithmetic, torch.float32)
+        # Where a CPU's products are in bf16 anyway, training leaves their results so.
+        self.halved = weights == "bf16" and uses_onednn(self.device) and has_bf16_products()
         self.precision: str = arithmetic if weights == "fp32" else f"{weights} weights"
 
         # Weights that will be packed stay as their file has them until then, mapped and not copied.
@@ -76,7 +78,8 @@ class Backbone:
 
     def states(self, tokens: Tensor, positions: Tensor, layout: Layout, route: Route) -> Tensor:
         """Run flat `tokens`; return the final states [wanted, hidden] of those that the route wants."""
-        with route.followed(), torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32):
+        dtype = torch.bfloat16 if self.halved and torch.is_grad_enabled() else self.dtype
+        with route.followed(), torch.autocast(self.device.type, dtype, dtype != torch.float32):
             output = self.body(
                 input_ids=tokens[None], position_ids=positions[None], use_cache=False, layout=layout
             )

@@ -73,9 +73,10 @@ def pass_tokens(backbone: Backbone) -> int:
 
 
 @torch.no_grad()
-def read_in_passes(backbone: Backbone, stack: Stack | None, trees: Iterable[Tree]) -> None:
-    for part in pack(trees, lambda tree: tree.unread, pass_tokens(backbone)):
-        read(backbone, stack, part)
+def read_in_passes(backbone: Backbone, stack: Stack | None, trees: Iterable[Tree], most: int) -> None:
+    parts = (part for tree in trees for part in tree.parts(most))
+    for together in pack(parts, lambda part: part.unread, most):
+        read(backbone, stack, together)
 
 
 class Contexts:
@@ -92,7 +93,7 @@ class Contexts:
         new = {context: Tree([0], is_context=True) for context in needed if context not in self._trees}
         for context, tree in new.items():
             tree.lanes[0].add(context, wanted=0)
-        read_in_passes(self.backbone, None, new.values())
+        read_in_passes(self.backbone, None, new.values(), pass_tokens(self.backbone))
         self._trees |= new
 
     def __getitem__(self, context: Tokens) -> Tree | None:

@@ -14,7 +14,7 @@ _CACHED_NUMBERS = 2**18
 
 class Gelu(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        if x.device.type == "cpu" and x.dtype == torch.float32:
+        if x.device.type == "cpu":
             return _BySigmoid.apply(x)
         return F.gelu(x, approximate="tanh")
 
@@ -27,8 +27,9 @@ class _BySigmoid(torch.autograd.Function):
         ctx.save_for_backward(x)
         # With no gradient to take, x is a linear layer's output that nothing else reads.
         y = torch.empty_like(x) if ctx.needs_input_grad[0] else x
-        linear = x.new_tensor(_LINEAR)
+        linear = torch.tensor(_LINEAR, dtype=torch.float32)
         for part, out in zip(x.view(-1).split(_CACHED_NUMBERS), y.view(-1).split(_CACHED_NUMBERS)):
+            part = part.float()
             torch.mul(part, torch.addcmul(linear, part, part, value=_CUBIC).mul_(part).sigmoid_(), out=out)
         return y
 

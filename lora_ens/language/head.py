@@ -1,4 +1,4 @@
-"""The vocabulary head. It runs only at answer positions, in chunks, and always in float32."""
+"""The vocabulary head. It runs only at answer positions, in chunks. Answers always take it in float32."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,7 @@ from lora_ens.language.product import product
 PRODUCT_LOGITS = 3_300_000
 # 2 MB of logits at a time for the work after the product, which then stays in the CPU's cache.
 PIECE_LOGITS = 520_000
+TRAINING_BYTES = 26_400_000  # of logits a product
 ACCELERATOR_FACTOR = 32
 
 
@@ -26,6 +27,14 @@ Verdict = list[float]  # on one token: the fields of `Evidence`, in its order, 2
 class Head(NamedTuple):
     weight: Tensor  # [tokens, hidden]; rows past the vocabulary are zeros
     vocabulary: int
+
+    def rounded(self, dtype: torch.dtype) -> "Head":
+        """A copy for training. Centring changes no probability, and keeps logits small enough to round."""
+        weight, real = self.weight.new_zeros(self.weight.shape, dtype=dtype), self.weight[: self.vocabulary]
+        mean = real.mean(dim=0)
+        for rows, out in zip(real.split(1024), weight[: len(real)].split(1024)):
+            out.copy_(rows - mean)
+        return Head(weight, self.vocabulary)
 
 
 def _rows(head: Head, logits: int, multiple: int = 1) -> int:
@@ -118,15 +127,16 @@ class TokenLosses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, head: Head, targets: Tensor) -> Tensor:
         losses, gradients = [], []
-        parts = math.ceil(len(states) / _rows(head, 2 * PRODUCT_LOGITS))
+        parts = math.ceil(len(states) / _rows(head, TRAINING_BYTES // head.weight.itemsize))
         for chunk, target in zip(states.tensor_split(parts), targets.tensor_split(parts)):
             logits, rows = product(chunk, head.weight), _rows(head, PIECE_LOGITS)
-            for piece, own in zip(logits[:, : head.vocabulary].split(rows), target.split(rows)):
-                logprobs = piece.log_softmax(dim=1)
-                losses.append(-logprobs.gather(1, own[:, None])[:, 0])
+            for piece, own in zip(logits[:, : head.vocabulary].split(rows), target[:, None].split(rows)):
+                logprobs = piece.log_softmax(dim=1, dtype=torch.float32)
+                chosen = logprobs.gather(1, own)
+                losses.append(-chosen[:, 0])
                 # The floor keeps denormal numbers, which are slow on a CPU, out of the product.
-                torch.exp(logprobs.clamp_(min=-60), out=piece)
-            gradients.append(product(logits, head.weight.T) - head.weight[target])
+                piece.copy_(logprobs.clamp_(min=-60).exp_().scatter_(1, own, chosen.expm1()))
+            gradients.append(product(logits, head.weight.T).float())
         ctx.save_for_backward(torch.cat(gradients))
         return torch.cat(losses)
 

@@ -7,8 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lora_ens.language.product import Weight
-from lora_ens.language.route import ROUTE, Route
+from lora_ens.language.route import ROUTE, Factors, Owners, Route
 from lora_ens.seeds import seed_for
+
+# In bf16, a CPU gains by one product for all members while their ranks sum to no more than this.
+MASKED_RANKS = 128
 
 
 class StackedLinear(nn.Module):
@@ -18,23 +21,12 @@ class StackedLinear(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         x, route = hidden.flatten(0, -2), ROUTE.get()
+        if torch.is_autocast_enabled(device := x.device.type):
+            x = x.to(torch.get_autocast_dtype(device))
         y = self.weight.product(x, self.bias)
         if factors := route.factors.get(self.name):
-            x, owners = self._dropped(x, route).to(y.dtype), route.owners
-            a, b, scale = (tensor.to(y.dtype) for tensor in factors)
-            if owners.masked:  # every adapter acts on every token
-                low = F.linear(x, a.flatten(0, 1)).unflatten(1, a.shape[:2])
-                y.addmm_((low * owners.mask * scale[..., 0]).flatten(1).to(y.dtype), b.flatten(0, 1))
-            elif owners.even and not torch.is_grad_enabled():
-                low = torch.bmm(x.unflatten(0, (len(a), -1)), a.mT).mul_(scale)
-                y.unflatten(0, (len(a), -1)).baddbmm_(low, b)
-            elif owners.padding:
-                tokens, cells = owners.padding
-                low = torch.bmm(x.index_select(0, tokens).unflatten(0, (len(a), -1)), a.mT) * scale
-                y.add_(torch.bmm(low, b).flatten(0, 1).index_select(0, cells))
-            else:
-                y = _AddBySpan.apply(y, x, a, b, scale.flatten().tolist(), owners.spans)
-        return y.unflatten(0, hidden.shape[:-1])
+            y = _add_updates(y, self._dropped(x, route), factors, route.owners)
+        return y.view(*hidden.shape[:-1], -1)
 
     def _dropped(self, x: Tensor, route: Route) -> Tensor:
         """Masks depend only on their seeds, so a recomputed block meets the same ones."""
@@ -47,6 +39,25 @@ class StackedLinear(nn.Module):
                 generator.manual_seed(seed_for(seed, self.name))
                 keep[span].bernoulli_(1 - rate, generator=generator).div_(1 - rate)
         return x * keep
+
+
+def _add_updates(y: Tensor, x: Tensor, factors: Factors, owners: Owners) -> Tensor:
+    """y += scale * x @ a.T @ b, with the factors of each token's owner."""
+    a, b, scale = factors
+    if owners.masked or (y.dtype == torch.bfloat16 and len(owners.spans) * a.shape[1] <= MASKED_RANKS):
+        a, b, scale = (own[owners.present].to(y.dtype) for own in factors)  # each acts on every token
+        low = F.linear(x, a.flatten(0, 1)).unflatten(1, a.shape[:2])
+        return y.addmm_((low * owners.mask * scale[..., 0]).flatten(1), b.flatten(0, 1))
+    a, b = a.to(y.dtype), b.to(y.dtype)
+    if owners.even and not torch.is_grad_enabled():
+        low = torch.bmm(x.reshape(len(a), -1, x.shape[1]), a.mT).mul_(scale)
+        y.view(len(a), -1, y.shape[1]).baddbmm_(low, b)
+        return y
+    if owners.padding:
+        tokens, cells = owners.padding
+        low = torch.bmm(x.index_select(0, tokens).view(len(a), -1, x.shape[1]), a.mT).mul_(scale)
+        return y.add_(torch.bmm(low, b).flatten(0, 1).index_select(0, cells))
+    return _AddBySpan.apply(y, x, a, b, scale.flatten().tolist(), owners.spans)
 
 
 class _AddBySpan(torch.autograd.Function):

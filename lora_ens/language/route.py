@@ -59,10 +59,15 @@ class Owners:
         return (used.cumsum(0) - 1).clamp(min=0), used.nonzero()[:, 0]
 
     @cached_property
+    def present(self) -> slice:
+        """The members from the first to the last that has a token."""
+        return slice(self.spans[0][0], self.spans[-1][0] + 1)
+
+    @cached_property
     def mask(self) -> Tensor:
-        """[tokens, members, 1]: one where the token is the member's."""
-        rows = torch.eye(len(self.counts)).repeat_interleave(torch.tensor(self.counts), dim=0)
-        return rows[..., None].to(self.device)
+        """[tokens, present members, 1]: true where the token is the member's."""
+        counts = torch.tensor(self.counts[self.present])
+        return torch.eye(len(counts), dtype=torch.bool).repeat_interleave(counts, dim=0)[..., None].to(self.device)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ A member's tokens form a prefix tree. Questions on one context, samples of one p
 is written and later scored all share their common start, with no case of their own in the engine.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -112,6 +113,13 @@ class Tree:
     def held(self) -> int:
         """Tokens in its cache and its context's."""
         return self.start + sum(len(lane.tokens) for lane in self.lanes.values())
+
+    def parts(self, most: int) -> Iterator["Tree"]:
+        """Views that divide the lanes evenly, with about `most` unread nodes or fewer in each."""
+        for members in np.array_split(list(self.lanes), min(len(self.lanes), -(-self.unread // most)) or 1):
+            part = copy(self)
+            part.lanes = {member: self.lanes[member] for member in members.tolist()}
+            yield part
 
     def unread_nodes(self, starts: Mapping[Lane, int]) -> Unread:
         """`starts` gives each lane's first unread node among the flat tokens."""
