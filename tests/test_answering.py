@@ -51,9 +51,9 @@ def test_long_answers_are_replanned_within_the_bound(gpt2, monkeypatch):
     roomy = ensemble.predict(prompts, max_new_tokens=60, batch_tokens=10**5)
     held, place = [], Arena.place
 
-    def spy(arena, trees):
-        place(arena, trees)
-        held.append(1 + max(max(lane.addresses) for tree in trees for lane in tree.lanes.values()))
+    def spy(arena, *own):
+        place(arena, *own)
+        held.append(arena.touched)
 
     monkeypatch.setattr(Arena, "place", spy)
     assert_same(roomy, ensemble.predict(prompts, max_new_tokens=60, batch_tokens=800))

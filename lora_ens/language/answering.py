@@ -1,5 +1,6 @@
 """One call of `predict` or `score`: batches within the memory bound, written, voted on and judged."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -31,12 +32,12 @@ from lora_ens.uncertainty import Evidence
 SAMPLES_OF_ONE_MODEL = 10
 BATCH_TOKENS, ACCELERATOR_BATCH_TOKENS = 4096, 32768
 # On a CPU, this many answers at a time come near the products' full speed. More would mainly take memory.
-ANSWERS_AT_A_TIME, MIN_BATCH_TOKENS = 60, 1024
+ANSWERS_AT_A_TIME, MIN_BATCH_TOKENS = 52, 1024
 # Most answers end well before max_new_tokens. Batches are planned for this many tokens an answer, and
 # planned again for more if the cache fills; seeds belong to prompts, so that changes no result.
 EXPECTED_ANSWER_TOKENS = 12
-PASS_SHARE = 0.33
-HOLES_SHARE = 0.6  # of the cache's size: what the holes that passing tensors leave in the heap may take
+PASS_SHARE = 1 / 3  # of a batch's tokens: the most in one pass on a CPU, as its activations take memory too
+HOLES_SHARE = 0.7  # of the cache's size: what the holes that passing tensors leave in the heap may take
 
 Ranking = Callable[..., list[Candidate]]
 Trees = dict[int, Tree]  # by the index of a prompt
@@ -144,16 +145,19 @@ class Answering:
     def _fits(self, trees: Collection[Tree]) -> bool:
         return sum(tree.held for tree in trees) <= self.limit
 
-    def _read(self, trees: Collection[Tree]) -> None:
-        if not self.backbone.paged:
-            self.arena.place(trees)
+    def _read(self, trees: Collection[Tree], last: bool = False) -> None:
+        """`last`: nothing more will be added to these trees."""
+        most = pass_tokens(self.backbone)
+        if self.backbone.paged:
+            return read_in_passes(self.backbone, self.stack, trees, most)
         self._trim()
-        read_in_passes(self.backbone, self.stack, trees, min(pass_tokens(self.backbone), int(self.aim * PASS_SHARE)))
+        self.arena.place(trees, last)
+        read_in_passes(self.backbone, self.stack, trees, min(most, math.ceil(PASS_SHARE * self.aim)))
         self._trim()
 
     def _trim(self) -> None:
-        if not self.backbone.paged:
-            self.trimmer.allow(HOLES_SHARE * self.aim * self.arena.token_bytes)
+        size = self.arena.token_bytes
+        self.trimmer.allow(HOLES_SHARE * self.aim * size, self.arena.touched * size)
 
     def _predict_batch(
         self, prompts: Sequence[Prompt], batch: Sequence[Bundle], ranking: Ranking, may_replan: bool
@@ -219,7 +223,7 @@ class Answering:
         """Judge on the trees that wrote the answers, if they hold every member and have room."""
         nodes = judging.add_to(trees)
         if len(trees[0].lanes) == len(self.members) and self._fits(set(trees)):
-            self._read(dict.fromkeys(trees))
+            self._read(dict.fromkeys(trees), last=True)
             return judging.evidence(self.backbone, judging.states(trees, nodes))
         parts = self._judge_afresh(judging.prompts, judging.answers)
         evidence = {index: found for part in parts for index, found in part.items()}

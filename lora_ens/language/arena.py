@@ -5,13 +5,15 @@ Left to the allocator, caches of ever different sizes fragment the heap to about
 
 import math
 from collections.abc import Collection
+from functools import reduce
 from itertools import islice
+from operator import or_
 
 import numpy as np
 import torch
 
 from lora_ens.language.backbone import Backbone
-from lora_ens.language.tree import Tree
+from lora_ens.language.tree import Lane, Tree
 
 FIRST_SLOTS = 4096  # those that are never touched take no memory
 
@@ -20,21 +22,26 @@ class Arena:
     def __init__(self, backbone: Backbone, limit: int) -> None:
         self.backbone, self.limit = backbone, limit
         self.token_bytes = 2 * math.prod(backbone.cache_shape) * torch.float32.itemsize
+        self.touched = 0  # slots
         self._block = self._empty(0)
 
-    def place(self, trees: Collection[Tree]) -> None:
-        """Give their unread nodes the lowest free slots. Any other tree's cache may be overwritten."""
+    def place(self, trees: Collection[Tree], last: bool = False) -> None:
+        """Give their unread nodes the lowest free slots. Any other tree's cache may be overwritten.
+
+        If these are their `last` nodes, so may whatever none of them attends to.
+        """
         lanes = [lane for tree in trees for lane in tree.lanes.values()]
-        taken = [address for lane in lanes for address in lane.addresses]
-        needed = sum(len(lane.tokens) for lane in lanes)
+        taken = [address for lane in lanes for address in (_attended(lane) if last else lane.addresses)]
+        needed = len(taken) + sum(len(lane.unread) for lane in lanes)
         if needed > self._block.shape[2]:
             # The limit is passed only when a batch cannot be made smaller.
             slots = min(self.limit, max(FIRST_SLOTS, 2 * needed)) if needed <= self.limit else needed * 9 // 8
-            old, self._block = self._block[:, :, : max(taken, default=-1) + 1], self._empty(slots)
-            self._block[:, :, : old.shape[2]] = old
+            old, self._block = self._block[:, :, : self.touched], self._empty(slots)
+            self._block[:, :, : self.touched] = old
+        self.touched = max(self.touched, needed)
         free = iter(np.setdiff1d(np.arange(needed), taken).tolist())
         for lane in lanes:
-            lane.addresses += islice(free, len(lane.tokens) - len(lane.addresses))
+            lane.addresses += islice(free, len(lane.unread))
         for tree in trees:
             tree.arena = self._block
 
@@ -42,3 +49,8 @@ class Arena:
         """[layers, keys and values, slots, heads, size], with each head's slots side by side."""
         layers, heads, size = self.backbone.cache_shape
         return torch.empty(layers, 2, heads, slots, size, dtype=torch.float32).transpose(2, 3)
+
+
+def _attended(lane: Lane) -> list[int]:
+    nodes = reduce(or_, lane.ancestors[lane.read :], 0)
+    return [address for node, address in enumerate(lane.addresses) if nodes >> node & 1]

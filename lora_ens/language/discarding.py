@@ -30,10 +30,10 @@ class Trimmer:
 
     def __init__(self) -> None:
         self._process = psutil.Process()
-        self._trimmed = self._process.memory_info().rss
+        self._floor = self._process.memory_info().rss
 
-    def allow(self, growth: float) -> None:
-        """Trim if the process has grown by more bytes than that since the last time."""
-        if self._process.memory_info().rss > self._trimmed + growth:
+    def allow(self, growth: float, held: int) -> None:
+        """Trim if the process has grown by more bytes than that, those `held` apart."""
+        if self._process.memory_info().rss - held > self._floor + growth:
             trim_heap()
-            self._trimmed = self._process.memory_info().rss
+            self._floor = max(self._floor, self._process.memory_info().rss - held)

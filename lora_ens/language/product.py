@@ -13,7 +13,7 @@ from torch import Tensor
 ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 # oneDNN and torch each keep code for the last 1,024 shapes, at 0.6 MB a shape. Making it again is quick.
 for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-    os.environ.setdefault(_cache, "20")
+    os.environ.setdefault(_cache, "12")
 
 
 def uses_onednn(device: torch.device) -> bool:
