@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from lora_ens import LoraEnsemble, LoraEnsError
 from lora_ens.examples import Example, read_examples
-from lora_ens.language import decoding, head
+from lora_ens.language import decoding, head, slots
 from lora_ens.language.arena import Arena
 from lora_ens.language.backbone import Backbone
 
@@ -58,6 +58,15 @@ def test_long_answers_are_replanned_within_the_bound(gpt2, monkeypatch):
     monkeypatch.setattr(Arena, "place", spy)
     assert_same(roomy, ensemble.predict(prompts, max_new_tokens=60, batch_tokens=800))
     assert 400 < max(held) <= 800
+
+
+@pytest.mark.parametrize("path_cost", [0, 10**6], ids=["paths", "blocks"])
+def test_an_arena_that_grows_and_starts_with_rubbish_changes_nothing(ensemble, path_cost, monkeypatch):
+    roomy, empty = ensemble.predict(QUESTIONS, max_new_tokens=30), Arena._empty
+    monkeypatch.setattr(slots, "PATH_COST", path_cost)
+    monkeypatch.setattr(Arena, "_empty", lambda *own: empty(*own).fill_(torch.nan))
+    assert_same(roomy, ensemble.predict(QUESTIONS, max_new_tokens=30))
+    assert_same(roomy[:1], ensemble.predict(QUESTIONS[:1], max_new_tokens=30, batch_tokens=1))
 
 
 def test_the_head_gives_the_same_in_small_chunks(ensemble, monkeypatch):

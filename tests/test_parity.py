@@ -15,20 +15,23 @@ from tiny import (
 
 from lora_ens.config import TrainSettings
 from lora_ens.examples import read_examples
-from lora_ens.language import paths, product, route, slots
+from lora_ens.language import layer, paths, product, route, slots
 from lora_ens.language.backbone import Backbone
+from lora_ens.language.forward import read
+from lora_ens.language.head import TokenLosses
 from lora_ens.language.schedule import Step
 from lora_ens.language.training import Trainer
+from lora_ens.language.tree import Tree
 
 both_kinds = pytest.mark.parametrize("activated", [False, True], ids=["ordinary", "activated"])
 
 
-@pytest.fixture(params=["by-span", "padded", "paged"])
+@pytest.fixture(params=["paths, by span", "blocks, padded", "paged"])
 def each_path(request, backbone, monkeypatch):
     """A CPU's two ways of attention and of adapter products, and the ways that a GPU takes."""
-    monkeypatch.setattr(slots, "PATH_COST", 0 if request.param == "by-span" else 10**6)
+    monkeypatch.setattr(slots, "PATH_COST", 0 if request.param.startswith("paths") else 10**6)
     monkeypatch.setattr(paths, "QUERIES_AT_A_TIME", 20)
-    monkeypatch.setattr(route, "PADDED_UP_TO", 0 if request.param == "by-span" else 10**6)
+    monkeypatch.setattr(route, "PADDED_UP_TO", 0 if request.param.startswith("paths") else 10**6)
     monkeypatch.setattr(route.Owners, "masked", request.param == "paged")
     monkeypatch.setattr(backbone, "paged", request.param == "paged")
 
@@ -120,6 +123,38 @@ def test_gradients_equal_peft(backbone, activated, pass_tokens, first_block, eac
             torch.testing.assert_close(
                 factors.b.grad[member].T.cpu(), theirs.lora_B.default.weight.grad, atol=1e-4, rtol=1e-3
             )
+
+
+@both_kinds
+@pytest.mark.parametrize("ranks", [0, 128], ids=["by-span", "masked"])
+def test_training_in_bf16_follows_the_float32_gradient(backbone, activated, ranks, monkeypatch):
+    monkeypatch.setattr(layer, "MASKED_RANKS", ranks)
+    ensemble, results = random_ensemble(backbone, activated=activated, first_block=1), []
+    encoder = ensemble._encoder(ensemble._roster)
+    prompts, answers = encoder.prompts(read_examples(QUESTIONS, labelled=True)), encoder.answers(ANSWERS)
+    for halved in (False, True):
+        monkeypatch.setattr(backbone, "halved", halved)
+        trainer = Trainer(
+            backbone, ensemble._roster.members, prompts, answers, TrainSettings(pass_tokens=200)
+        )
+        losses = trainer.backward(Step([p.frozen for p in prompts], [[0, 2, 3], [1, 4, 5], [6, 3]]), 0)
+        results.append((losses, torch.cat([own.grad.flatten(1) for own in trainer.parameters], dim=1)))
+    (losses, gradients), (rough_losses, rough) = results
+    torch.testing.assert_close(rough_losses, losses, atol=0, rtol=0.01)
+    errors = (rough - gradients).norm(dim=1) / gradients.norm(dim=1)
+    assert errors.min() > 0 and errors.max() < 0.05
+
+
+def test_a_rounded_head_keeps_the_losses_of_large_logits(real_gpt2):
+    """GPT-2's logits lie near -100, where bf16 has steps of 0.5."""
+    tree = Tree([0])
+    tokens = real_gpt2.tokenizer.encode("The mill on the river was built in 1843 by a family of weavers.")
+    nodes = tree.lanes[0].add(tokens[:-1], wanted=len(tokens) - 1)
+    read(real_gpt2, None, [tree])
+    states, targets = torch.stack([tree.lanes[0].states[node] for node in nodes]), torch.tensor(tokens[1:])
+    heads = real_gpt2.head, real_gpt2.head.rounded(torch.bfloat16)
+    exact, rough = (TokenLosses.apply(states, head, targets.to(states.device)) for head in heads)
+    assert (rough - exact).abs().mean() < 0.05
 
 
 @torch.no_grad()

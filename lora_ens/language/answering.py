@@ -36,8 +36,8 @@ ANSWERS_AT_A_TIME, MIN_BATCH_TOKENS = 52, 1024
 # Most answers end well before max_new_tokens. Batches are planned for this many tokens an answer, and
 # planned again for more if the cache fills; seeds belong to prompts, so that changes no result.
 EXPECTED_ANSWER_TOKENS = 12
-PASS_SHARE = 1 / 3  # of a batch's tokens: the most in one pass on a CPU, as its activations take memory too
-HOLES_SHARE = 0.7  # of the cache's size: what the holes that passing tensors leave in the heap may take
+PASS_SHARE = 0.5  # of a batch's tokens: the most in one pass on a CPU, as its activations take memory too
+HOLES_SHARE = 0.4  # of the cache's size: what the holes that passing tensors leave in the heap may take
 
 Ranking = Callable[..., list[Candidate]]
 Trees = dict[int, Tree]  # by the index of a prompt

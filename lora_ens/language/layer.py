@@ -44,7 +44,7 @@ class StackedLinear(nn.Module):
 def _add_updates(y: Tensor, x: Tensor, factors: Factors, owners: Owners) -> Tensor:
     """y += scale * x @ a.T @ b, with the factors of each token's owner."""
     a, b, scale = factors
-    if owners.masked or (y.dtype == torch.bfloat16 and len(owners.spans) * a.shape[1] <= MASKED_RANKS):
+    if owners.masked or (y.dtype == torch.bfloat16 and len(a[owners.present]) * a.shape[1] <= MASKED_RANKS):
         a, b, scale = (own[owners.present].to(y.dtype) for own in factors)  # each acts on every token
         low = F.linear(x, a.flatten(0, 1)).unflatten(1, a.shape[:2])
         return y.addmm_((low * owners.mask * scale[..., 0]).flatten(1), b.flatten(0, 1))
