@@ -114,7 +114,7 @@ def test_a_finished_ensemble_is_replaced_only_when_asked(train, tmp_path):
     sorted(
         path.stem
         for path in RECIPES.glob("configs/*.yaml")
-        if "task:" in path.read_text() and path.stem != "levers"
+        if "task:" in path.read_text() and not path.stem.startswith("levers")
     ),
 )
 def test_every_config_parses_and_bad_input_writes_nothing(train, tmp_path, config):
