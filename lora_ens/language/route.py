@@ -67,11 +67,8 @@ class Owners:
     def mask(self) -> Tensor:
         """[tokens, present members, 1]: true where the token is the member's."""
         counts = torch.tensor(self.counts[self.present])
-        return (
-            torch.eye(len(counts), dtype=torch.bool)
-            .repeat_interleave(counts, dim=0)[..., None]
-            .to(self.device)
-        )
+        rows = torch.eye(len(counts), dtype=torch.bool).repeat_interleave(counts, dim=0)
+        return rows[..., None].to(self.device)
 
 
 @dataclass(frozen=True)

@@ -95,9 +95,7 @@ class Tree:
         # On an accelerator, keys and values are in pages. On a CPU, a context has its own cache, a tree that
         # is read more than once has slots in an arena, and any other keeps none.
         self.pages: dict[int, dict[int, Tensor]] = {}  # by number
-        self.cache: dict[
-            int, tuple[Tensor, Tensor]
-        ] = {}  # by layer: [heads, tokens and a row of zeros, size]
+        self.cache: dict[int, tuple[Tensor, Tensor]] = {}  # by layer: [heads, tokens + 1, size]; see `paths`
         self.arena: Tensor | None = None
 
     @property
