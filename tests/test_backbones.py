@@ -116,7 +116,9 @@ def test_the_fast_preset_adapts_upper_blocks_and_learns(tmp_path):
 
 
 @pytest.mark.parametrize("paged", [False, True])
-def test_gradient_checkpointing_changes_no_weight(backbone, paged, monkeypatch):
+@pytest.mark.parametrize("halved", [False, True])
+def test_gradient_checkpointing_changes_no_weight(backbone, paged, halved, monkeypatch):
+    monkeypatch.setattr(backbone, "halved", halved)
     monkeypatch.setattr(backbone, "paged", paged)
     plain, saving = (
         LoraEnsemble(backbone, 2, dropout=0.2).fit(QUESTIONS, epochs=3, gradient_checkpointing=own)

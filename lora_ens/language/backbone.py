@@ -22,7 +22,7 @@ from lora_ens.language.discarding import discard, trim_heap
 from lora_ens.language.gelu import Gelu
 from lora_ens.language.head import Head
 from lora_ens.language.layer import StackedLinear
-from lora_ens.language.packing import has_bf16_products, pack_weight
+from lora_ens.language.packing import halves_products, pack_weight
 from lora_ens.language.product import Weight, uses_onednn
 from lora_ens.language.route import Route, WantedOnly, run_block
 
@@ -43,7 +43,7 @@ class Backbone:
         arithmetic = accelerator.mixed_precision if accelerator.native_amp else arithmetic
         self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(arithmetic, torch.float32)
         # Where a CPU's products are in bf16 anyway, training leaves their results so.
-        self.halved = weights == "bf16" and uses_onednn(self.device) and has_bf16_products()
+        self.halved = halves_products(weights, self.device)
         self.precision: str = arithmetic if weights == "fp32" else f"{weights} weights"
 
         # Weights that will be packed stay as their file has them until then, mapped and not copied.

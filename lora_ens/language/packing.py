@@ -20,6 +20,11 @@ def has_bf16_products() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def halves_products(precision: Precision, device: torch.device) -> bool:
+    """Whether a CPU multiplies such weights in bf16."""
+    return precision == "bf16" and uses_onednn(device) and has_bf16_products()
+
+
 def pack_weight(weight: Tensor, precision: Precision, arithmetic: torch.dtype) -> Weight:
     """`weight` is [out, in]. The result shares no memory with it."""
     shape = weight.shape
@@ -27,7 +32,7 @@ def pack_weight(weight: Tensor, precision: Precision, arithmetic: torch.dtype) -
         return _ready(weight.to(arithmetic))
     if precision == "bf16":
         rounded = weight.to(torch.bfloat16, memory_format=torch.contiguous_format, copy=True)
-        if uses_onednn(weight.device) and has_bf16_products():
+        if halves_products(precision, weight.device):
             return _ready(rounded)
         return Weight(shape, lambda: rounded.to(arithmetic))
     try:
