@@ -26,8 +26,13 @@ def _parser(main: Callable[..., None], classes: Sequence[Any], prog: str | None)
     """A field with no default is a positional argument of a command, and a required flag of a recipe."""
     parser = _Parser(prog=prog, description=main.__doc__)
     parser.add_argument("--config", action="config", help="A YAML file with any of these settings.")
+    added: set[str] = set()  # a setting that two classes inherit has one flag
     for cls in classes:
-        parser.add_class_arguments(cls, as_positional=bool(prog))
+        added.update(
+            parser.add_class_arguments(
+                cls, as_positional=bool(prog), skip=set(added & {*get_type_hints(cls)})
+            )
+        )
     return parser
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any, Literal, Self, get_args
 
@@ -35,7 +35,7 @@ def require_one_of(name: str, value: Any, options: tuple[object, ...]) -> None:
 @dataclass(frozen=True)
 class Settings:
     def updated(self, **changes: Any) -> Self:
-        known = [field.name for field in fields(self)]
+        known = [own.name for own in fields(self)]
         if unknown := [name for name in changes if name not in known]:
             raise LoraEnsError(f"There is no setting {unknown[0]!r} here; choose from {', '.join(known)}.")
         return replace(self, **changes)
@@ -183,7 +183,24 @@ class AnswerSettings(Settings):
 
 
 @dataclass(frozen=True)
-class Spelling(Settings):
+class TextEncoding(Settings):
+    """How a text file is encoded.
+
+    Args:
+        encoding: Such as utf-8, cp1251 or gbk. Default: as its bytes suggest.
+    """
+
+    encoding: str | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError as error:
+            raise LoraEnsError(f"encoding is {self.encoding!r}; it must be a name such as cp1251.") from error
+
+
+@dataclass(frozen=True)
+class Spelling(TextEncoding):
     """How a file writes its values, where it does not show.
 
     Args:

@@ -2,6 +2,7 @@
 
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable
 from decimal import Decimal, InvalidOperation
@@ -14,9 +15,14 @@ Match = str | float | Same
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
+def normalised(text: str) -> str:
+    """With one spelling of line breaks and of accents, whichever system saved it."""
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
 def squad_words(text: str) -> list[str]:
     """SQuAD's normalisation: lower case, without punctuation or articles."""
-    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
+    return re.sub(r"\b(a|an|the)\b", " ", normalised(text).lower().translate(_NO_PUNCTUATION)).split()
 
 
 def squad_f1(answer: str, gold: str) -> float:
@@ -25,8 +31,14 @@ def squad_f1(answer: str, gold: str) -> float:
     return 2 * shared / (ours.total() + theirs.total()) if shared else 0.0
 
 
+def exact_key(text: str) -> str:
+    """JSON writes true, Python True and a spreadsheet TRUE."""
+    text = normalised(text).strip()
+    return text.lower() if text in ("True", "TRUE", "False", "FALSE") else text
+
+
 def same_text(answer: str, gold: str) -> bool:
-    return answer.strip() == gold.strip()
+    return exact_key(answer) == exact_key(gold)
 
 
 def same_words(answer: str, gold: str) -> bool:

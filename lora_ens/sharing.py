@@ -35,7 +35,15 @@ def upload(folder: Path, repo: str, private: bool, token: str | None) -> str:
     try:
         api = HfApi(token=token)
         address = api.create_repo(repo, private=private, exist_ok=True)
-        api.upload_folder(repo_id=address.repo_id, folder_path=folder, ignore_patterns=[".*"])
+        # One that exists keeps its visibility, whatever is asked for.
+        exposed = private and not api.repo_info(address.repo_id).private
+        if not exposed:
+            api.upload_folder(repo_id=address.repo_id, folder_path=folder, ignore_patterns=[".*"])
     except Exception as error:
         raise LoraEnsError(f"Cannot push to {repo}: {first_line(error)}") from error
+    if exposed:
+        raise LoraEnsError(
+            f"{repo} exists and is public, so nothing was uploaded. Push to another repository or, to "
+            "publish, pass private=False (--private false)."
+        )
     return str(address)

@@ -98,8 +98,8 @@ def test_any_text_survives_a_csv(tmp_path_factory, rows, delimiter):
     [
         (
             "qa.csv",
-            "Text,Label\na,b\n",
-            "no column 'prompt'; it has 'Text' and 'Label'",
+            "Message,Label\na,b\n",
+            "no column 'prompt'; it has 'Message' and 'Label'",
         ),
         ("qa.csv", "prompt,answer\nHow much?,1,234\n", "Row 2 of .* 3 cells under 2 headings"),
         ("qa.csv", "prompt,answer,Answer\na,b,c\n", "two columns named"),

@@ -19,7 +19,7 @@ from lora_ens.config import Spelling
 from lora_ens.examples import Columns, Example, read_examples
 from lora_ens.tables.reading import open_table
 from lora_ens.tables.sheet import Need
-from lora_ens.tables.values import to_frame
+from lora_ens.tables.values import read_values, to_frame
 from lora_ens.tables.writing import FORMATS, write_beside, write_table
 
 CLEAN = pd.DataFrame({"dose": [1234.5, -0.25, None], "place": ["Café", "Élan", "NA"]}).astype(
@@ -166,3 +166,63 @@ def test_lists_in_cells_are_sequences(tmp_path):
     assert to_frame(open_table(tmp_path / "t.jsonl", []), {"a": None, "b": None}, Spelling()).iloc[
         0
     ].tolist() == [[1, 2.5], [3, 4]]
+
+
+def column_of(tmp_path, cells, **spelling):
+    content = "dose\tx\n" + "".join(f"1\t{cell}\n" for cell in cells)
+    return frame_of(tmp_path / "t.tsv", content, **spelling).x.tolist()
+
+
+@pytest.mark.parametrize(
+    "cell",
+    ["-$8.50", "$-8.50", "($8.50)", "$(8.50)", "- 8.50 €", "8.50- EUR", "-R$ 8,50", "\u2212\uff18.\uff15"],
+)
+def test_a_sign_beside_a_currency(tmp_path, cell):
+    assert column_of(tmp_path, [cell, "0"]) == [-8.5, 0]
+
+
+def test_percentages_are_fractions_and_units_do_not_mix(tmp_path):
+    assert column_of(tmp_path, ["12%", "0", "-3 %"]) == [0.12, 0, -0.03]
+    for cells in (["12%", "7"], ["$12", "7 €"]):
+        with pytest.raises(LoraEnsError, match="data row 2, where other rows are in"):
+            column_of(tmp_path, cells)
+
+
+@pytest.mark.parametrize(
+    ("cell", "moment"),
+    [
+        ("11/28/24", "2024-11-28 00:00"),
+        ("28.11.58", "1958-11-28 00:00"),
+        ("28-Nov-24", "2024-11-28 00:00"),
+        ("11/28/2024 4:07 PM", "2024-11-28 16:07"),
+        ("Thursday, November 28th, 2024 at 12:07 a.m.", "2024-11-28 00:07"),
+        ("2024-11-28T16:07:00+01:00", "2024-11-28 15:07"),
+        ("4:07 pm", "2000-01-01 16:07"),
+    ],
+)
+def test_short_years_and_times_of_day(tmp_path, cell, moment):
+    assert column_of(tmp_path, [cell]) == [pd.Timestamp(moment, tz="UTC")]
+
+
+def test_a_short_year_that_could_be_the_day_is_not_guessed(tmp_path):
+    with pytest.raises(LoraEnsError, match="could be the month or the year"):
+        column_of(tmp_path, ["24-11-28"])
+
+
+@pytest.mark.parametrize(
+    ("lines", "kept"),
+    [
+        ("a,3 b,5 c,9 Total,17", [3, 5, 9]),
+        ("Total,17 a,3 b,5 c,9", [3, 5, 9]),
+        ("a,3 b,5 Subtotal,8 c,9 d,2 Subtotal,11 Sum,19", [3, 5, 9, 2]),
+        ("a,3 b,5 c,9 d,2 ,19", [3, 5, 9, 2]),
+        ("7,3 8,5 9,9 TOTAL,17", [3, 5, 9]),
+        ("Partial,3 Total,5 Partial,9 Total,4", [3, 5, 9, 4]),
+    ],
+)
+def test_totals_are_left_out_but_a_category_named_total_is_not(tmp_path, lines, kept):
+    (tmp_path / "t.csv").write_text("kind,paid\n" + lines.replace(" ", "\n"))
+    sheet = open_table(tmp_path / "t.csv", [])
+    assert (
+        read_values(sheet, dict.fromkeys(sheet.columns), Spelling(), totals=False).frame.paid.tolist() == kept
+    )

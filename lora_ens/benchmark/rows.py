@@ -7,10 +7,10 @@ from typing import Any
 
 from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.files import replacing
+from lora_ens.report.folder import ROWS, require_room
 
 FORMAT_VERSION = 2
 READABLE_VERSIONS = (1, 2)  # version 2 only adds keys, which have defaults
-ROWS = "rows.jsonl"
 
 # How a row's answers were written: the product's default, or one of the paper's two sampling protocols.
 GREEDY, SAMPLED, TEN_SAMPLES = "greedy", "sampled", "ten samples"
@@ -56,6 +56,7 @@ class Evaluation:
     def write(self, folder: Path) -> None:
         """A first line about the run, then one line a row."""
         records = [{"format_version": FORMAT_VERSION, **self.about}, *map(asdict, self.rows)]
+        require_room(folder, [ROWS])
         with replacing(folder / ROWS) as partial:
             partial.write_text("".join(json.dumps(record) + "\n" for record in records))
 

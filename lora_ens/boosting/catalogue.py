@@ -25,6 +25,7 @@ LEARNERS = {
     "text_head": ("text", "TextHead"),
     "sklearn": ("wrapped", "Wrapped"),
 }
+TABLE_LEARNERS = ("forest", "mlp", "sklearn")  # they read text as categories
 AUDIO_ENDINGS = (".wav", ".flac", ".ogg", ".mp3")
 MIN_WORDS_OF_TEXT = 2.5
 

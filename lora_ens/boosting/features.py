@@ -1,8 +1,9 @@
 """From columns of numbers, dates, categories and gaps to a matrix of finite numbers."""
 
+import unicodedata
 from collections import Counter
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,9 +16,24 @@ from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.uncertainty import Array
 
 MAX_CATEGORIES = 64  # the commonest get a column each; the rest count as none of those
+MIN_IDENTIFIERS = 6
+MAX_RARE_CATEGORIES = 20  # more, with fewer than two rows each, are identifiers although some repeat
 MAX_STANDARD_SCORE = 10
 _NUMBERS = {"floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty"}
 _DATES = {"datetime64", "datetime", "date"}
+
+
+class Scale(NamedTuple):
+    """How training had a column of numbers, so that a file which spells it otherwise is read alike."""
+
+    size: float
+    percent: bool = False  # it was written with percent signs, and read as fractions
+
+
+def size_of(numbers: Any) -> float:
+    """The mean absolute value of those that are neither zero nor missing."""
+    values = np.abs(np.asarray(pd.to_numeric(numbers, errors="coerce"), float))
+    return float(values[values > 0].mean()) if (values > 0).any() else 0.0
 
 
 def is_gap(cell: Any) -> bool:
@@ -46,7 +62,17 @@ def kind_of(column: pd.Series) -> str:
 def label(cell: Any) -> str:
     """One spelling for 1, 1.0 and "1", and for "Male" and "male "."""
     whole = isinstance(cell, Real) and not isinstance(cell, bool) and float(cell).is_integer()
-    return "" if is_gap(cell) else str(int(float(cell)) if whole else cell).strip().casefold()
+    text = "" if is_gap(cell) else str(int(float(cell)) if whole else cell)
+    return " ".join(unicodedata.normalize("NFC", text.casefold()).split())
+
+
+def is_identifier(column: pd.Series) -> bool:
+    """Categories that hardly repeat, such as people's names. They teach nothing, and would be stored."""
+    if is_numeric_dtype(column.dtype) or kind_of(column) != "category":
+        return False
+    counts = Counter(filter(None, map(label, column)))
+    distinct, rows = len(counts), counts.total()
+    return MIN_IDENTIFIERS <= distinct == rows or distinct > max(MAX_RARE_CATEGORIES, rows / 2)
 
 
 def _numbers(frame: pd.DataFrame, kinds: list[str]) -> Array:
@@ -82,7 +108,8 @@ def _matrix(encoding: State, frame: pd.DataFrame) -> Array:
         encoding["gapped"] = missing.any(axis=0)
     parts = [np.where(missing, encoding["medians"], numbers), missing[:, encoding["gapped"]]]
     for index, levels in encoding["categories"]:
-        codes = pd.Index(levels).get_indexer([label(cell) for cell in frame.iloc[:, index]])
+        places = {label(level): place for place, level in reversed(list(enumerate(levels)))}
+        codes = np.array([places.get(label(cell), -1) for cell in frame.iloc[:, index]], int)
         parts.append(codes[:, None] == np.arange(len(levels)))
     return np.hstack(parts, dtype=float)
 

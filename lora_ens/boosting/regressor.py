@@ -14,21 +14,23 @@ from sklearn.utils.validation import check_is_fitted
 
 from lora_ens import selection, sharing
 from lora_ens.boosting import storage
-from lora_ens.boosting.catalogue import make_learner
+from lora_ens.boosting.catalogue import TABLE_LEARNERS, make_learner, name_of
 from lora_ens.boosting.committee import Committee, Forecast
-from lora_ens.boosting.features import encode, fit_encoding, is_gap, kind_of
+from lora_ens.boosting.features import Scale, encode, fit_encoding, is_gap, is_identifier, kind_of, size_of
 from lora_ens.boosting.fusion import Rule
-from lora_ens.boosting.learner import Codes, Targets
+from lora_ens.boosting.learner import Codes, Learner, Targets
 from lora_ens.boosting.stage import Boosting, Stage
 from lora_ens.config import require_number, require_one_of
 from lora_ens.errors import LoraEnsError, first_line, listed
 from lora_ens.seeds import stream
+from lora_ens.tables.sheet import is_saved_index
 from lora_ens.uncertainty import Array
 
 logger = logging.getLogger(__name__)
 
 FEW_GROUPS = 50
 MAX_MODALITIES = 64
+TARGET = ""  # its name among the scales
 
 
 class UncertaintyBoostingRegressor(RegressorMixin, BaseEstimator):
@@ -81,6 +83,7 @@ class UncertaintyBoostingRegressor(RegressorMixin, BaseEstimator):
         learners = {
             name: make_learner(wishes.get(name), frame.iloc[:, own]) for name, own in modalities.items()
         }
+        modalities = _without_identifiers(modalities, learners, frame)
 
         centre, scale = float(target.mean()), float(target.std() if np.ptp(target) else abs(target[0]) or 1)
         targets = Targets((target - centre) / scale, np.ones(len(frame)), codes)
@@ -96,7 +99,9 @@ class UncertaintyBoostingRegressor(RegressorMixin, BaseEstimator):
             "number" if dtype.kind in "biuf" else kind_of(frame.iloc[:, n])
             for n, dtype in enumerate(frame.dtypes)
         ]
-        return self._fitted(committee, list(frame.columns), kinds)
+        numbers = {name: own for (name, own), kind in zip(frame.items(), kinds) if kind == "number"}
+        scales = {str(name): Scale(size_of(own)) for name, own in (numbers | {TARGET: target}).items()}
+        return self._fitted(committee, list(frame.columns), kinds, scales)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The mean, or the mean and its calibrated sigma."""
@@ -133,7 +138,8 @@ class UncertaintyBoostingRegressor(RegressorMixin, BaseEstimator):
         """The positions of up to k rows most worth labelling: the most uncertain, without near-duplicates."""
         frame = self._aligned(X)
         numbers = [index for index in self._used if self.kinds_[index] != "category"]
-        views = [selection.near_texts(frame.iloc[:, n].map(str)) for n in self._used if n not in numbers]
+        texts = [index for index in self._used if self.kinds_[index] == "category"]
+        views = [selection.near_texts(frame.iloc[:, index].map(str)) for index in texts]
         if numbers:
             views.append(
                 selection.near_numbers(encode(fit_encoding(frame.iloc[:, numbers]), frame.iloc[:, numbers]))
@@ -165,14 +171,19 @@ class UncertaintyBoostingRegressor(RegressorMixin, BaseEstimator):
         """Write `boosting.safetensors` in this folder. Nothing in it is a pickle."""
         check_is_fitted(self)
         columns = list(getattr(self, "feature_names_in_", range(self.n_features_in_)))
-        storage.save(Path(path), self.get_params(deep=False), self.committee_, columns, self.kinds_)
+        storage.save(
+            Path(path), self.get_params(deep=False), self.committee_, columns, self.kinds_, self.scales_
+        )
 
     @classmethod
     def from_pretrained(cls, path: str | os.PathLike[str]) -> Self:
-        settings, committee, columns, kinds = storage.load(sharing.local_folder(path))
-        return cls(**settings)._fitted(committee, columns, kinds)
+        settings, committee, columns, kinds, scales = storage.load(sharing.local_folder(path))
+        return cls(**settings)._fitted(committee, columns, kinds, scales)
 
-    def _fitted(self, committee: Committee, columns: Sequence[Any], kinds: list[str]) -> Self:
+    def _fitted(
+        self, committee: Committee, columns: Sequence[Any], kinds: list[str], scales: dict[str, Scale]
+    ) -> Self:
+        self.scales_ = scales
         self.committee_, self.n_features_in_, self.kinds_ = committee, len(columns), kinds
         self.__dict__.pop("feature_names_in_", None)
         if _is_named(columns):
@@ -183,7 +194,11 @@ class UncertaintyBoostingRegressor(RegressorMixin, BaseEstimator):
         named = self.modalities
         if named is None:
             left_out = None if group is None else _place(frame, group)
-            return {"all": [index for index in range(frame.shape[1]) if index != left_out]}
+            return {
+                "all": [
+                    n for n, name in enumerate(frame.columns) if n != left_out and not is_saved_index(name)
+                ]
+            }
         if not (isinstance(named, Mapping) and 0 < len(named) <= MAX_MODALITIES):
             raise LoraEnsError(f"modalities must be a dict of 1 to {MAX_MODALITIES} names and their columns.")
         columns = {
@@ -193,6 +208,27 @@ class UncertaintyBoostingRegressor(RegressorMixin, BaseEstimator):
         if empty := [name for name, own in columns.items() if not own]:
             raise LoraEnsError(f"Modality {empty[0]!r} has no columns.")
         return columns
+
+
+def _without_identifiers(
+    modalities: dict[str, list[int]], learners: Mapping[str, Learner], frame: pd.DataFrame
+) -> dict[str, list[int]]:
+    kept, names = {}, {}
+    for name, columns in modalities.items():
+        tabular = name_of(learners[name]) in TABLE_LEARNERS
+        found = {n: frame.columns[n] for n in columns if tabular and is_identifier(frame.iloc[:, n])}
+        kept[name] = [n for n in columns if n not in found]
+        names |= found
+    if not any(kept.values()):
+        raise LoraEnsError(
+            f"There is nothing to learn from: {listed(frame.columns)} only tell rows apart. "
+            "If one holds text, give it the learner text."
+        )
+    if names:
+        logger.warning(
+            "Leaving out %s: values that hardly repeat only tell rows apart.", listed(names.values())
+        )
+    return {name: columns for name, columns in kept.items() if columns}
 
 
 def _is_named(columns: Any) -> bool:

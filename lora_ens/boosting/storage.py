@@ -10,13 +10,15 @@ from safetensors.numpy import load_file, save_file
 
 from lora_ens.boosting.catalogue import learner_class, name_of
 from lora_ens.boosting.committee import Committee
+from lora_ens.boosting.features import Scale
 from lora_ens.boosting.learner import Normal, State
 from lora_ens.boosting.stage import Stage
 from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.files import replacing
 from lora_ens.sharing import BOOSTING_MODEL
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+READABLE_VERSIONS = (1, 2)  # 2 adds the scales, and the audio learner's sampling rate
 _INDEX, _ARRAY = "index.json", "$array"
 
 
@@ -32,11 +34,20 @@ def _saved_stage(stage: Stage) -> State:
 def _stage(
     name: str, columns: list[int], learner: str, settings: State, state: State, **arrays: Any
 ) -> Stage:
+    if learner == "audio":
+        settings = {"sampling_rate": None} | settings  # as version 1 read recordings
     restored = learner_class(learner)(**settings).restore(state)
     return Stage(name, columns, restored, arrays["spread"], Normal(*arrays["held_out"]))
 
 
-def save(folder: Path, settings: State, committee: Committee, columns: list[Any], kinds: list[str]) -> None:
+def save(
+    folder: Path,
+    settings: State,
+    committee: Committee,
+    columns: list[Any],
+    kinds: list[str],
+    scales: dict[str, Scale],
+) -> None:
     arrays: dict[str, np.ndarray] = {}
 
     def set_aside(value: Any) -> Any:
@@ -56,6 +67,7 @@ def save(folder: Path, settings: State, committee: Committee, columns: list[Any]
         | {"fusion": committee.rule, "random_state": seed if isinstance(seed, int | np.integer) else None},
         "columns": columns,
         "kinds": kinds,
+        "scales": [[name, *scale] for name, scale in scales.items()],
         "stages": [_saved_stage(stage) for stage in committee.stages],
         "target": {name: getattr(committee, name) for name in ("y", "groups", "centre", "scale")},
     }
@@ -64,8 +76,8 @@ def save(folder: Path, settings: State, committee: Committee, columns: list[Any]
         save_file(arrays | {_INDEX: index}, partial)
 
 
-def load(folder: Path) -> tuple[State, Committee, list[Any], list[str]]:
-    """The regressor's settings, its committee, and the training table's column names and kinds."""
+def load(folder: Path) -> tuple[State, Committee, list[Any], list[str], dict[str, Scale]]:
+    """The regressor's settings, its committee, and the training table's column names, kinds and scales."""
     path = folder / BOOSTING_MODEL
     if not path.is_file():
         raise LoraEnsError(f"There is no {path}. Pass the folder that a boosting model was saved in.")
@@ -74,7 +86,7 @@ def load(folder: Path) -> tuple[State, Committee, list[Any], list[str]]:
         record = json.loads(
             arrays[_INDEX].tobytes(), object_hook=lambda d: arrays[d[_ARRAY]] if _ARRAY in d else d
         )
-        if (version := record["format_version"]) != FORMAT_VERSION:
+        if (version := record["format_version"]) not in READABLE_VERSIONS:
             raise LoraEnsError(
                 f"{path} has format version {version!r}, not {FORMAT_VERSION}. Upgrade lora-ens."
             )
@@ -83,7 +95,9 @@ def load(folder: Path) -> tuple[State, Committee, list[Any], list[str]]:
             "modalities": {stage.name: [columns[index] for index in stage.columns] for stage in stages},
             "learners": {stage.name: stage.learner for stage in stages},
         }
-        return settings, Committee(stages, settings["fusion"], **record["target"]), columns, record["kinds"]
+        committee = Committee(stages, settings["fusion"], **record["target"])
+        scales = {name: Scale(*own) for name, *own in record.get("scales", ())}
+        return settings, committee, columns, record["kinds"], scales
     except LoraEnsError:
         raise
     except (OSError, SafetensorError, ValueError, LookupError, TypeError) as error:

@@ -9,9 +9,10 @@ from lora_ens.commands.output import Output
 from lora_ens.config import Settings, Spelling
 from lora_ens.errors import LoraEnsError, listed
 from lora_ens.files import locked
+from lora_ens.report.folder import page_files, require_room
 from lora_ens.sharing import BOOSTING_MODEL
 from lora_ens.tables.reading import open_table
-from lora_ens.tables.sheet import Need, column_key
+from lora_ens.tables.sheet import Need, column_key, is_saved_index
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,25 +55,29 @@ class Boost(Settings):
     report: str | None = None
 
 
-def _read(plan: Boost, target: str, spelling: Spelling) -> tuple["pd.DataFrame", dict[str, list[str]]]:
+def _read(
+    plan: Boost, target: str, spelling: Spelling
+) -> tuple["pd.DataFrame", dict[str, list[str]], list[str]]:
+    """The labelled rows, the modalities, and the columns that were written with percent signs."""
     from lora_ens.boosting.catalogue import suited_to
     from lora_ens.boosting.features import kind_of
-    from lora_ens.commands.regression import frame_of
+    from lora_ens.commands.regression import values_of
 
     modalities = {name: [own] if isinstance(own, str) else own for name, own in plan.modalities.items()}
     inputs = [column for own in modalities.values() for column in own]
     if column_key(target) in map(column_key, inputs):
         raise LoraEnsError(f"The target {target!r} is also in a modality. Take it out.")
     roles = {target: "number"} | ({plan.groups: "category"} if plan.groups else {})
-    sheet = open_table(plan.data, [Need([name]) for name in (*roles, *inputs, *plan.categories)])
-    if not modalities:  # a column with no heading is a saved index
-        inputs = [
-            name
-            for name in sheet.columns
-            if not (Need(list(roles)).among([name]) or name.startswith("Unnamed: "))
-        ]
-    kinds = {name: "category" if Need(plan.categories).among([name]) else None for name in inputs}
-    frame = frame_of(sheet, roles | kinds, spelling)
+    sheet = open_table(
+        plan.data, [Need([name]) for name in (*roles, *inputs, *plan.categories)], spelling.encoding
+    )
+    if not modalities:
+        taken = set(map(column_key, roles))
+        inputs = [name for name in sheet.columns if not (column_key(name) in taken or is_saved_index(name))]
+    categories = set(map(column_key, plan.categories))
+    kinds = {name: "category" if column_key(name) in categories else None for name in inputs}
+    values = values_of(sheet, roles | kinds, spelling, totals=False)
+    frame = values.fractions()
     if words := [
         name for name in kinds if kind_of(frame[name]) == "category" and suited_to(frame[name]) == "forest"
     ]:
@@ -82,7 +87,7 @@ def _read(plan: Boost, target: str, spelling: Spelling) -> tuple["pd.DataFrame",
     for name in () if modalities else inputs:
         learner = suited_to(frame[name])
         modalities.setdefault({"forest": "table", "text": "text"}.get(learner, name), []).append(name)
-    return frame.dropna(subset=target), modalities
+    return frame.dropna(subset=target), modalities, values.percent
 
 
 def _report(
@@ -119,26 +124,32 @@ def main(plan: Boost, spelling: Spelling, output: Output) -> None:
         raise LoraEnsError(
             f"{out} already holds a model. Pass another --out or, for a boosting model, --overwrite."
         )
-    frame, modalities = _read(plan, target, spelling)
+    if plan.report:
+        require_room(Path(plan.report), page_files(["calibration", "entropy"]))
+    frame, modalities, percent = _read(plan, target, spelling)
 
-    from lora_ens import UncertaintyBoostingRegressor
+    from lora_ens.boosting.regressor import TARGET, UncertaintyBoostingRegressor
 
     settings: dict[str, Any] = {
         name: getattr(plan, name) for name in ("learners", "boosting", "fusion", "groups")
     }
     with locked(out):
         model = UncertaintyBoostingRegressor(modalities, random_state=plan.seed, **settings)
-        model.fit(frame.drop(columns=target), frame[target]).save_pretrained(out)
+        model.fit(frame.drop(columns=target), frame[target])
+        for name in (TARGET if own == target else own for own in percent):
+            model.scales_[name] = model.scales_[name]._replace(percent=True)
+        model.save_pretrained(out)
+    used = {stage.name: model.feature_names_in_[stage.columns].tolist() for stage in model.committee_.stages}
     ours, mean = model.committee_.held_out_rmse()
     record = {
         "out": str(out),
         "rows": len(frame),
-        "modalities": modalities,
+        "modalities": used,
         "rmse": ours,
         "rmse_of_mean": mean,
     }
     lines = [f"Saved the model in {out}. Held-out RMSE is {ours:.4g}; the mean's is {mean:.4g}."]
     if plan.report:
-        record["report"] = str(_report(plan, frame, target, modalities, Path(plan.report)))
+        record["report"] = str(_report(plan, frame, target, used, Path(plan.report)))
         lines.append(f"Report: {record['report']}")
     output.show(record, *lines)

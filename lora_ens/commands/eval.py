@@ -9,7 +9,7 @@ from lora_ens.commands.output import Output, prints
 from lora_ens.config import AnswerSettings, Settings, Spelling
 from lora_ens.errors import LoraEnsError
 from lora_ens.examples import Columns
-from lora_ens.files import require_writable
+from lora_ens.report.folder import ROWS, page_files, require_room
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def _language(
 ) -> None:
     out = Path(plan.out or Path("reports", Path(plan.model).resolve().name))
     examples = columns.read(plan.data, labelled=True)
-    require_writable(out)
+    require_room(out, [ROWS, *page_files(["trust"])])
     ensemble = loading.ensemble(plan.model)
 
     from lora_ens.benchmark import summary
@@ -62,7 +62,9 @@ def _boosting(plan: Eval, spelling: Spelling, output: Output) -> None:
     from lora_ens.regression_metrics import nll
 
     job = Regression(plan.model, plan.data, spelling, plan.target)
-    frame = job.whole().dropna(subset=plan.target)
+    frame = job.whole(totals=False).dropna(subset=plan.target)
+    if frame.empty:
+        raise LoraEnsError(f"No row of {plan.data} has a {plan.target}.")
     y, forecast = frame[plan.target].to_numpy(float), job.model.forecast(frame)
     low, high = job.model.interval_of(forecast, 0.9)
     record = {

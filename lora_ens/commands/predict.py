@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -13,16 +14,20 @@ from lora_ens.commands.journal import Journal
 from lora_ens.commands.loading import Loading, is_boosting
 from lora_ens.commands.output import Output, prints
 from lora_ens.config import AnswerSettings, Settings, Spelling
+from lora_ens.errors import LoraEnsError
 from lora_ens.examples import Columns, Example
 from lora_ens.files import LOCK, locked
 from lora_ens.progress import progress
-from lora_ens.tables.sheet import Row, Sheet
+from lora_ens.tables.reading import open_table
+from lora_ens.tables.sheet import Row, Sheet, column_key
 from lora_ens.tables.writing import require_output, write_beside
 
 logger = logging.getLogger(__name__)
 
 ROWS_AT_ONCE = 128  # for each process; sixteen times as many on a GPU
 ALWAYS = ["answer", "confidence", "abstain", "likelihood", "disagreement", "votes", "cut_off"]
+SCORES, INTERVAL = ["likelihood", "disagreement"], ["prediction", "std", "low", "high"]
+_ADDED = re.compile("|".join([*ALWAYS, *INTERVAL, "excerpt", "choices", ".+_(mean|std|weight)"]))
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Predict(Settings):
         out: The file to write: csv, tsv, xlsx, jsonl, json or parquet.
         score_column: A column of answers from elsewhere, to be scored. No answer is then written.
         level: For a boosting model, the probability that an interval holds the target.
+        overwrite: Replace the file even if it is not an earlier output.
     """
 
     model: str
@@ -42,9 +48,32 @@ class Predict(Settings):
     out: str = "predictions.csv"
     score_column: str | None = None
     level: float = 0.9
+    overwrite: bool = False
 
     def __post_init__(self) -> None:
         self._number("level", 0.001, 0.9999)
+
+
+def _is_output(path: Path, sheet: Sheet) -> bool:
+    """Whether predict wrote this file, and nobody has added a column since."""
+    try:
+        found = open_table(path, [], "utf-8")
+    except LoraEnsError:
+        return False
+    names = [re.sub("^(model_)+", "", name) for name in found.columns]
+    for added in (SCORES, INTERVAL):
+        if set(added) <= set(names):
+            after = list(zip(found.columns, names))[names.index(added[0]) :]
+            return all(_ADDED.fullmatch(name) or column_key(own) in sheet.keyed for own, name in after)
+    return not (found.size or found.columns)
+
+
+def _require_room(plan: Predict, sheet: Sheet) -> None:
+    require_output(out := Path(plan.out), sheet)
+    if out.exists() and not (plan.overwrite or _is_output(out, sheet)):
+        raise LoraEnsError(
+            f"{out} exists, and is not an earlier output. Write to another file, or pass --overwrite."
+        )
 
 
 def _chunks(examples: Iterable[Example], size: int, start: int = 0) -> Iterator[list[Example]]:
@@ -57,7 +86,7 @@ def _answer(plan: Predict, columns: Columns, settings: dict[str, Any], loading: 
     out, scoring = Path(plan.out), bool(plan.score_column)
     columns = replace(columns, answer_column=plan.score_column)
     sheet = columns.open(plan.data, labelled=scoring)
-    require_output(out, sheet)
+    _require_room(plan, sheet)
     content = hashlib.sha256()
     for example in columns.examples(sheet, labelled=scoring):
         content.update(repr(example).encode())
@@ -95,7 +124,7 @@ def _finish(out: Path, sheet: Sheet, journal: Journal, scoring: bool) -> dict[st
     counts = dict.fromkeys(["abstain", "cut_off", "excerpt", "choices"], 0)
     for result in journal.results():
         counts = {name: count + bool(result[name]) for name, count in counts.items()}
-    names = ["likelihood", "disagreement"] if scoring else ALWAYS
+    names = SCORES if scoring else ALWAYS
     write_beside(
         out, sheet, names + [name for name in ("excerpt", "choices") if counts[name]], journal.results
     )
@@ -112,9 +141,9 @@ def _regress(plan: Predict, spelling: Spelling) -> dict[str, Any]:
     from lora_ens.commands.regression import Regression
 
     job = Regression(plan.model, plan.data, spelling)
-    require_output(Path(plan.out), job.sheet)
+    _require_room(plan, job.sheet)
     fields = [f"{name}_{part}" for name in job.modalities for part in ("mean", "std", "weight")]
-    names = ["prediction", "std", "low", "high", *fields * (len(job.modalities) > 1)]
+    names = [*INTERVAL, *fields * (len(job.modalities) > 1)]
 
     def results() -> Iterator[Row]:
         for frame in job.frames():

@@ -6,7 +6,9 @@ from pathlib import Path
 from lora_ens.commands.loading import Loading, is_boosting
 from lora_ens.commands.output import Output, prints
 from lora_ens.config import AnswerSettings, Settings, Spelling
+from lora_ens.errors import LoraEnsError
 from lora_ens.examples import Columns
+from lora_ens.tables.sheet import Sheet
 from lora_ens.tables.writing import require_output, write_table
 
 
@@ -30,6 +32,12 @@ class Select(Settings):
         self._number("k", 1, whole=True)
 
 
+def _require_new(out: Path, sheet: Sheet) -> None:
+    require_output(out, sheet)
+    if out.exists():  # it may have been labelled since
+        raise LoraEnsError(f"{out} exists already. Write to another file, or delete it.")
+
+
 def main(
     plan: Select,
     columns: Columns,
@@ -44,10 +52,10 @@ def main(
         from lora_ens.commands.regression import Regression
 
         job = Regression(plan.model, plan.data, spelling)
-        require_output(out, sheet := job.sheet, keep=True)
+        _require_new(out, sheet := job.sheet)
         picked = job.model.select(job.whole(), plan.k)
     else:
-        require_output(out, sheet := columns.open(plan.data, labelled=False), keep=True)
+        _require_new(out, sheet := columns.open(plan.data, labelled=False))
         examples = list(columns.examples(sheet, labelled=False))
         picked = loading.ensemble(plan.model).select(examples, plan.k, **asdict(answering))
     wanted = set(picked)

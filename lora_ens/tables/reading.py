@@ -1,30 +1,24 @@
 """Opening a user's table, with text exactly as typed."""
 
-import csv
-import gzip
-import io
 import json
-import math
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
-
-from charset_normalizer import from_bytes
+from typing import Any
 
 from lora_ens.errors import LoraEnsError, first_line
-from lora_ens.tables import grids, hub
+from lora_ens.tables import hub
+from lora_ens.tables.separated import read_separated
 from lora_ens.tables.sheet import Need, Numeral, Row, Sheet
+from lora_ens.tables.source import Source
+from lora_ens.tables.workbooks import read_workbook
 
-# In order of preference. Left to judge which reading looks likeliest, the library misreads short files
-# and prompts that are not prose.
-ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 PARQUET_ROWS = 1024
 
 
-def open_table(source: str | os.PathLike[str], needs: Sequence[Need]) -> Sheet:
+def open_table(source: str | os.PathLike[str], needs: Sequence[Need], encoding: str | None = None) -> Sheet:
     """Read through a file or Hub data set once, so that a fault in it shows before any work is done."""
     if (name := str(source)).startswith(hub.PREFIX):
         return _records(name, hub.rows(name), needs)
@@ -32,45 +26,36 @@ def open_table(source: str | os.PathLike[str], needs: Sequence[Need]) -> Sheet:
     try:
         match Path(path.name.lower().removesuffix(".gz")).suffix:
             case ".csv" | ".tsv" | ".txt" | ".data":
-                return grids.separated(path, text_opener(path), needs)
+                return read_separated(Source(path, encoding), needs)
             case ".xlsx":
-                return grids.workbook(path, needs)
-            case ".jsonl" | ".ndjson":
-                return _records(name, partial(_json_lines, path, text_opener(path)), needs)
-            case ".json":
-                return _records(name, _json_rows(path).__iter__, needs)
+                return read_workbook(path, needs)
+            case ".json" | ".jsonl" | ".ndjson" as ending:
+                return _records(name, _json_rows(Source(path, encoding), ending != ".json"), needs)
             case ".parquet":
-                return _records(name, partial(_parquet_rows, path), needs)
+                return _records(name, partial(_parquet_rows, Source(path)), needs)
     except LoraEnsError:
         raise
-    except (OSError, ValueError, EOFError, RecursionError, csv.Error, zlib.error) as error:
+    except (OSError, ValueError, EOFError, RecursionError, zlib.error) as error:
         raise LoraEnsError(f"Cannot read {path}: {first_line(error)}") from error
     raise LoraEnsError(
         f"Cannot read {path}: its name must end in .csv, .tsv, .xlsx, .jsonl, .json or .parquet."
     )
 
 
-def text_opener(path: Path) -> Callable[[], IO[str]]:
-    """A function that opens the file as text."""
-    binary: Any = partial(gzip.open if path.suffix.lower() == ".gz" else open, path, "rb")
-    with binary() as file:
-        readings = from_bytes(file.read(), cp_isolation=ENCODINGS, threshold=math.inf)
-    if not readings:
-        raise LoraEnsError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.")
-    encoding = min((reading.encoding for reading in readings), key=ENCODINGS.index)
-    return lambda: io.TextIOWrapper(binary(), encoding.replace("utf_8", "utf_8_sig"))
-
-
 def _records(name: str, read: Callable[[], Iterable[Any]], needs: Sequence[Need]) -> Sheet:
+    def rows() -> Iterator[Row]:
+        return ({"prompt": row} if isinstance(row, str) else row for row in read())
+
     columns: dict[str, Any] = {}
     size = 0
-    for size, row in enumerate(read(), 1):
+    for size, row in enumerate(rows(), 1):
         if not isinstance(row, dict):
             raise LoraEnsError(f"Row {size} of {name} is not an object with named fields.")
         columns |= dict.fromkeys(row)
+    sheet = Sheet(name, list(columns), size, rows)
     for need in needs if size else ():
-        need.require(list(columns), name)
-    return Sheet(name, list(columns), size, lambda: iter(read()))
+        sheet.column(need)
+    return sheet
 
 
 def _json(text: str, where: str) -> Any:
@@ -80,23 +65,29 @@ def _json(text: str, where: str) -> Any:
         raise LoraEnsError(f"{where} is not valid JSON: {error}.") from error
 
 
-def _json_lines(path: Path, text: Callable[[], IO[str]]) -> Iterator[Any]:
-    with text() as file:
+def _json_lines(source: Source) -> Iterator[Any]:
+    with source.text() as file:
         for number, line in enumerate(file, 1):
             if line.strip():
-                row = _json(line, f"Line {number} of {path}")
-                yield {"prompt": row} if isinstance(row, str) else row
+                yield _json(line, f"Line {number} of {source.path}")
 
 
-def _json_rows(path: Path) -> list[Any]:
-    with text_opener(path)() as file:
-        document = _json(file.read(), str(path))
-    if isinstance(document, list):
-        return [{"prompt": row} if isinstance(row, str) else row for row in document]
+def _json_rows(source: Source, named_lines: bool) -> Callable[[], Iterable[Any]]:
+    """One document or one a line, whatever the file's name says."""
+    with source.text() as file:
+        lines = (line.strip() for line in file if not line.isspace())
+        first, second = next(lines, ""), next(lines, "")
+    several = second and first[0] + first[-1] in ("{}", '""')
+    if several or (named_lines and not first.startswith("[")):
+        return partial(_json_lines, source)
+    with source.text() as file:
+        document = _json(file.read(), str(source.path))
+    if not (isinstance(document, dict) and "data" in document):
+        return (document if isinstance(document, list) else [document]).__iter__
     try:
-        return squad_rows(document)
-    except (KeyError, TypeError) as error:
-        raise LoraEnsError(f"{path} is neither a list of objects nor in SQuAD's layout.") from error
+        return squad_rows(document).__iter__
+    except (KeyError, TypeError, AttributeError) as error:
+        raise LoraEnsError(f"{source.path} is neither a list of objects nor in SQuAD's layout.") from error
 
 
 def squad_rows(document: Any) -> list[Row]:
@@ -109,9 +100,14 @@ def squad_rows(document: Any) -> list[Row]:
     ]
 
 
-def _parquet_rows(path: Path) -> Iterator[Row]:
+def _parquet_rows(source: Source) -> Iterator[Row]:
     import pyarrow.parquet
 
-    with pyarrow.parquet.ParquetFile(path) as file:
-        for batch in file.iter_batches(PARQUET_ROWS):
-            yield from batch.to_pylist()
+    with source.binary() as binary, pyarrow.parquet.ParquetFile(binary) as file:
+        rows = (row for batch in file.iter_batches(PARQUET_ROWS) for row in batch.to_pylist())
+        features = None
+        if b"ClassLabel" in (file.schema_arrow.metadata or {}).get(b"huggingface", b""):
+            from datasets import Features
+
+            features = Features.from_arrow_schema(file.schema_arrow)
+        yield from hub.with_label_names(rows, features)

@@ -1,7 +1,9 @@
 """A table that has been checked, and whose rows can be read any number of times."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from lora_ens.errors import LoraEnsError, listed
@@ -30,7 +32,16 @@ def plain(cell: Any) -> Any:
 
 
 def column_key(name: object) -> str:
-    return " ".join(str(name).split()).casefold()
+    return " ".join(str(name).replace("\ufeff", "").split()).casefold()
+
+
+def by_key(columns: Iterable[Any]) -> dict[str, Any]:
+    return {column_key(column): column for column in columns}
+
+
+def is_saved_index(name: object) -> bool:
+    """Whether this is what pandas calls its row numbers, in a CSV or a Parquet file."""
+    return bool(re.fullmatch(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__", str(name)))
 
 
 class Need(NamedTuple):
@@ -38,15 +49,16 @@ class Need(NamedTuple):
 
     names: Sequence[str]
     hint: str = ""
+    optional: bool = False
 
-    def among(self, columns: Iterable[Any]) -> Any:
-        by_key = {column_key(column): column for column in columns}
-        return next((by_key[key] for key in map(column_key, self.names) if key in by_key), None)
+    def among(self, keyed: dict[str, Any]) -> Any:
+        """`keyed` comes from `by_key`."""
+        return next((keyed[key] for key in map(column_key, self.names) if key in keyed), None)
 
-    def require(self, columns: Sequence[Any], where: str) -> Any:
-        if (found := self.among(columns)) is None:
-            message = f"{where} has no column {self.names[0]!r}; it has {listed(columns)}. {self.hint}"
-            raise LoraEnsError(message.strip())
+    def require(self, keyed: dict[str, Any], where: str, advice: str = "") -> Any:
+        if (found := self.among(keyed)) is None and not self.optional:
+            message = f"{where} has no column {self.names[0]!r}; it has {listed(keyed.values())}."
+            raise LoraEnsError(" ".join(filter(None, [message, self.hint, advice])))
         return found
 
 
@@ -57,3 +69,15 @@ class Sheet:
     size: int
     rows: Callable[[], Iterator[Row]]
     separator: str | None = None  # of a text file
+    repeated: Collection[str] = ()  # the keys of headings that the file has more than once
+
+    @cached_property
+    def keyed(self) -> dict[str, Any]:
+        return by_key(self.columns)
+
+    def column(self, need: Need) -> Any:
+        """The heading of a column that is about to be used. None if it is optional and absent."""
+        found = need.require(self.keyed, self.name)
+        if found is not None and column_key(found) in self.repeated:
+            raise LoraEnsError(f"{self.name} has two columns named {found!r}. Rename one.")
+        return found

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date, time
 from itertools import islice
@@ -11,30 +10,30 @@ from typing import Any
 
 from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.files import replacing, require_writable
+from lora_ens.tables.formulas import guarded
 from lora_ens.tables.sheet import Row, Sheet, column_key, plain
 
 FORMATS = (".csv", ".tsv", ".xlsx", ".jsonl", ".json", ".parquet")
 PARQUET_ROWS = 4096
 XLSX_ROWS, XLSX_CHARACTERS = 1_048_575, 32_767
-_FORMULA = re.compile(r"(?!\s*[-+]?[\d.,]*([eE][-+]?\d+)?\s*\Z)(\s*[-+=@]|[\t\r])")
 
 Rows = Callable[[], Iterable[Row]]
 
 
-def require_output(path: Path, sheet: Sheet, *, keep: bool = False) -> None:
-    """Raise now what would spoil the end of a long run. `keep` protects a file that may hold labels."""
+def require_output(path: Path, sheet: Sheet) -> None:
+    """Raise now what would spoil the end of a long run."""
     if path.suffix.lower() not in FORMATS:
         raise LoraEnsError(f"Cannot write {path}: its name must end in {', '.join(FORMATS)}.")
     if path.exists() and Path(sheet.name).exists() and path.samefile(sheet.name):
         raise LoraEnsError(f"{path} is the input. Write to another file.")
-    if path.is_dir() or (keep and path.exists()):
-        raise LoraEnsError(f"{path} exists already. Write to another file, or delete it.")
+    if path.is_dir():
+        raise LoraEnsError(f"{path} is a folder. Name a file to write.")
     require_writable(path.parent)
 
 
 def beside(sheet: Sheet, names: Iterable[str]) -> dict[str, str]:
     """A heading for each new column. One that the user already has gets the prefix model_."""
-    taken, headings = set(map(column_key, sheet.columns)), {}
+    taken, headings = sheet.keyed, {}
     for name in names:
         headings[name] = name
         while column_key(headings[name]) in taken:
@@ -85,11 +84,10 @@ def _json(value: Any) -> str:
 
 
 def _guarded(cell: Any) -> Any:
-    """A leading apostrophe stops a spreadsheet from running text that begins like a formula."""
     if isinstance(cell, list | dict):
         return _json(cell)
     if isinstance(cell, str):
-        return f"'{cell}" if _FORMULA.match(cell) else cell
+        return guarded(cell)
     return None if cell != cell else cell
 
 

@@ -78,9 +78,9 @@ def _rows(folder: Path, subjects: list[str], measure: bool) -> Iterator[dict]:
 def _precomputed(path: str) -> pd.DataFrame:
     sheet = open_table(path, [name := Need(["ID"], "It needs a row a subject: ID, then the features.")])
     frame = to_frame(
-        sheet, dict.fromkeys(sheet.columns, "number") | {name.among(sheet.columns): "category"}, Spelling()
+        sheet, dict.fromkeys(sheet.columns, "number") | {sheet.column(name): "category"}, Spelling()
     )
-    return frame.set_index(frame.pop(name.among(sheet.columns)).str.strip()).add_prefix("acoustic ")
+    return frame.set_index(frame.pop(sheet.column(name)).str.strip()).add_prefix("acoustic ")
 
 
 def load(folder: Path, acoustic: str | None = None) -> Corpus:

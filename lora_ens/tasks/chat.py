@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lora_ens.errors import LoraEnsError, first_line
-from lora_ens.tables.reading import text_opener
+from lora_ens.tables.source import Source
 
 INTERVIEWERS = {"Investigator", "Clinician", "Interviewer"}
 PARTICIPANTS = {"Participant", "Target_Adult", "Target_Child", "Child"}
@@ -25,7 +25,9 @@ MARKS = {
     "lengthened words": r"(?<!\S)<?(?![&\[])[^\s\[\]:]*[^\W\d]:\S*",
 }
 FEATURES = ["interviewer turns", "words", *MARKS]
-_NOT_SPOKEN = re.compile(r"\x15[^\x15]*\x15|\[[=%*^+][^\]]*\]|&\*\S+")
+_NOT_SPOKEN = re.compile(
+    r"\x15[^\x15]*\x15|\[[=%*^+][^\]]*\]|&\*\S+|@[\w:&+$]+"
+)  # @s:spa marks a word's form
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def read_transcript(path: Path) -> Transcript:
     except ImportError as error:
         raise LoraEnsError("Transcripts need pylangacq: pip install pylangacq") from error
     try:
-        with text_opener(path)() as file:
+        with Source(path).text() as file:
             chat = pylangacq.CHAT.from_strs([file.read()], strict=False, mor_tier=None, gra_tier=None)
     except (OSError, ValueError) as error:
         raise LoraEnsError(f"Cannot read the transcript {path}: {first_line(error)}") from error
