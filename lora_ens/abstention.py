@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy.special import betainc
 
 from lora_ens.errors import LoraEnsError
 from lora_ens.prediction import Prediction
@@ -20,37 +22,62 @@ class TargetOutOfReach(LoraEnsError):
     """No threshold can be shown to keep errors that low."""
 
 
-def lowest_safe_score(scores: Array, right: Array, max_error: float, probability: float) -> float | None:
-    """Fixed-sequence binomial tests (Learn then Test; Angelopoulos et al. 2021), from strict to lenient.
+class Outcomes(NamedTuple):
+    """Labelled rows as they came, copies included. The rows of one group are one draw."""
+
+    scores: Array
+    right: Array
+    groups: NDArray[np.int64]
+
+    def only(self, rows: Any) -> "Outcomes":
+        return Outcomes(self.scores[rows], self.right[rows], self.groups[rows])
+
+    def p_value(self, least: float, max_error: float) -> float:
+        """Of the claim that over `max_error` of the answers that score at least `least` are wrong.
+
+        Every row counts towards the error rate. The binomial test then gets the effective sample size of
+        Korn and Graubard (1998), and never more than the number of groups.
+        """
+        _, right, groups = self.only(self.scores >= least)
+        rows, errors = np.bincount(groups), np.bincount(groups, 1 - right)
+        rate, size = errors.sum() / rows.sum(), float(np.count_nonzero(rows))
+        if variance := ((errors - rate * rows) ** 2).sum() / rows.sum() ** 2:
+            size = min(size, rate * (1 - rate) / variance)
+        return 1.0 if rate == 1 else float(betainc(size * (1 - rate), size * rate + 1, 1 - max_error))
+
+
+def lowest_safe_score(
+    tested: Outcomes, max_error: float, probability: float, traffic: Outcomes | None = None
+) -> float | None:
+    """Fixed-sequence tests (Learn then Test; Angelopoulos et al. 2021), from strict to lenient.
 
     Testing stops at the first failure, so the tests need no correction for their number. That makes the
     first one count most: it must have enough rows to pass, and not so many that errors pile up. It is
     chosen from the scores alone, never from which answers were right.
+
+    `traffic` adds the rows that were learned from. They cannot pass a test alone, but they can fail it.
     """
     from scipy.stats import binom
 
-    order = np.argsort(-scores)
-    scores, errors = scores[order], np.cumsum(1 - right[order])
+    scores, _, groups = tested.only(np.argsort(-tested.scores))
     ends = np.flatnonzero(np.diff(scores, append=-1) * scores)  # of each run of ties; 0 is never accepted
-    expected, rows = np.cumsum(1 - scores)[ends], ends + 1
+    draws = np.searchsorted(np.sort(np.unique(groups, return_index=True)[1]), ends, side="right")
     # Rows with fewer expected errors than hoped for are tested as if they had that many.
-    chances = binom.cdf(
-        binom.ppf(1 - probability, rows, max_error) - 1, rows, np.maximum(expected / rows, HOPE * max_error)
-    )
+    expected = np.maximum(np.cumsum(1 - scores)[ends] / (ends + 1), HOPE * max_error)
+    chances = binom.cdf(binom.ppf(1 - probability, draws, max_error) - 1, draws, expected)
     if not len(ends) or not chances.max():
         return None
     first = int(np.argmax(chances >= min(0.9, chances.max())))
-    stride = max(1, len(ends) // LEVELS)
     safe = None
-    for end in [*ends[first:-1:stride], ends[-1]]:
-        if binom.cdf(errors[end], end + 1, max_error) > 1 - probability:
+    for least in scores[[*ends[first : -1 : max(1, len(ends) // LEVELS)], ends[-1]]].tolist():
+        if any(own.p_value(least, max_error) > 1 - probability for own in (tested, traffic) if own):
             break
-        safe = float(scores[end])
+        safe = least
     return safe
 
 
-def _scores(predictions: Sequence[Prediction], score: Score) -> Array:
-    return np.array([0 if p.cut_off else getattr(p, score) for p in predictions], float)
+def scores_of(predictions: Sequence[Prediction], score: Score) -> Array:
+    return np.array([getattr(p, score) if p.is_whole else 0 for p in predictions], float)
 
 
 @dataclass(frozen=True)
@@ -60,34 +87,13 @@ class Threshold:
     max_error: float
     probability: float
     answered: float  # the share of the examples that it accepts
-    examples: int
+    examples: int  # distinct ones
     conditions: dict[str, Any]  # it applies only while these hold
-
-    @classmethod
-    def fit(
-        cls,
-        predictions: Sequence[Prediction],
-        right: Sequence[bool],
-        score: Score,
-        max_error: float,
-        probability: float,
-        conditions: dict[str, Any],
-    ) -> "Threshold":
-        scores = _scores(predictions, score)
-        value = lowest_safe_score(scores, np.array(right, float), max_error, probability)
-        if value is None:
-            fewest = int(np.ceil(np.log(1 - probability) / np.log(1 - max_error)))
-            raise TargetOutOfReach(
-                f"An error rate of {max_error:g} cannot be met on these {len(right):,} examples, of which "
-                f"{1 - np.mean(right):.0%} were answered wrongly. Allow more errors or give more examples: "
-                f"even with none wrong, it takes {fewest}."
-            )
-        return cls(
-            score, value, max_error, probability, float(np.mean(scores >= value)), len(right), conditions
-        )
+    max_new_tokens: int | None = None  # longer answers were cut off in the test, so they are not accepted
 
     def abstains(self, prediction: Prediction) -> bool:
-        return bool(_scores([prediction], self.score)[0] < self.value)
+        untested = len(prediction.token_ids) > (self.max_new_tokens or np.inf)
+        return bool(untested or scores_of([prediction], self.score)[0] < self.value)
 
     @property
     def promise(self) -> str:
@@ -97,3 +103,14 @@ class Threshold:
             f"About {self.answered:.0%} are accepted: "
             f"those with {self.score} at least {self.value:.3f}."
         )
+
+
+def out_of_reach(tested: Outcomes, max_error: float, probability: float) -> TargetOutOfReach:
+    fewest = int(np.ceil(np.log(1 - probability) / np.log(1 - max_error)))
+    rows, draws = len(tested.right), len(np.unique(tested.groups))
+    repeats = f" They count as {draws:,}, as a context or a repeated prompt counts once." * (draws < rows)
+    return TargetOutOfReach(
+        f"An error rate of {max_error:g} cannot be met on these {rows:,} examples, of which "
+        f"{1 - tested.right.mean():.0%} were answered wrongly.{repeats} Allow more errors or give more "
+        f"examples: even with none wrong, it takes {fewest}."
+    )

@@ -9,6 +9,11 @@ import numpy as np
 from lora_ens.matching import Match, is_right, matcher, squad_f1
 
 
+def _as_list(golds: Any) -> Any:
+    """Arrow would take a string for a list of letters."""
+    return [golds] if isinstance(golds, str) else golds
+
+
 class AnswerMetrics(evaluate.Metric):
     """`AnswerMetrics().compute(predictions=["Ada"], references=[["Ada", "Lovelace"]], match="squad")`"""
 
@@ -17,9 +22,18 @@ class AnswerMetrics(evaluate.Metric):
         return evaluate.MetricInfo(
             description="Exact match under a `match` rule, and SQuAD's word F1, against the best gold.",
             citation="Rajpurkar et al. 2016, SQuAD: 100,000+ Questions for Machine Comprehension of Text",
-            inputs_description="predictions: answers. references: a list of gold answers for each.",
+            inputs_description="predictions: answers. references: one gold answer or several for each.",
             features=datasets.Features({"predictions": text, "references": datasets.List(text)}),
         )
+
+    def add(self, *, prediction: Any = None, reference: Any = None, **others: Any) -> None:
+        """Add one prediction."""
+        super().add(prediction=prediction, reference=_as_list(reference), **others)
+
+    def add_batch(self, *, predictions: Any = None, references: Any = None, **others: Any) -> None:
+        """Add several predictions."""
+        lists = None if references is None else list(map(_as_list, references))
+        super().add_batch(predictions=predictions, references=lists, **others)
 
     def _compute(
         self,

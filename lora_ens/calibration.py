@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -53,8 +53,8 @@ class Judged(Protocol):
     def cut_off(self) -> bool: ...
 
 
-class Cued(NamedTuple):
-    """An answer whose measures include the cues."""
+class Measured(NamedTuple):
+    """An answer as a calibrator sees it. One that is empty counts as cut off."""
 
     measures: dict[str, float]
     cut_off: bool
@@ -63,10 +63,8 @@ class Cued(NamedTuple):
 def _judged(prediction: Prediction, example: Example, with_cues: bool) -> Sequence[Judged]:
     """The ensemble's answer, then the drafts."""
     answers = [prediction, *prediction.drafts]
-    if not with_cues:
-        return answers
-    found = cues(prediction, example.context, example.prompt)
-    return [Cued(answer.measures | own, answer.cut_off) for answer, own in zip(answers, found)]
+    found = cues(prediction, example.context, example.prompt) if with_cues else [{}] * len(answers)
+    return [Measured(answer.measures | own, not answer.is_whole) for answer, own in zip(answers, found)]
 
 
 def are_extracts(answers: Sequence[Judged]) -> bool:
@@ -84,6 +82,8 @@ class Calibrator:
 
     weights: dict[str, float]
     intercept: float
+    # The most that each measure added to a logit in the examples. One far outside them adds no more.
+    ceilings: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def fit(cls, answers: Sequence[Judged], right: Sequence[bool], names: Sequence[str] = ()) -> "Calibrator":
@@ -98,7 +98,7 @@ class Calibrator:
                 f"Calibration needs at least {MIN_OF_EACH_OUTCOME} right and {MIN_OF_EACH_OUTCOME} wrong "
                 f"answers to learn from, and found {hits} right and {misses} wrong."
             )
-        usual = EXTRACT_MEASURES if isinstance(answers[0], Cued) else CALIBRATED_MEASURES
+        usual = EXTRACT_MEASURES if CUES[0] in answers[0].measures else CALIBRATED_MEASURES
         names = names or (usual if min(hits, misses) >= ENOUGH_FOR_ALL_MEASURES else ["likelihood"])
         # Rounding keeps the scaler from blowing up a measure that is constant but for float noise.
         features = _features(answers, names).round(5)
@@ -106,10 +106,13 @@ class Calibrator:
         penalty = PENALTY_WITH_CUES if names == EXTRACT_MEASURES else PENALTY
         model = LogisticRegression(C=1 / penalty, max_iter=1000).fit(scaler.transform(features), right)
         weights = model.coef_[0] / scaler.scale_
-        return cls(dict(zip(names, weights.tolist())), float(model.intercept_[0] - weights @ scaler.mean_))
+        intercept, ceilings = model.intercept_[0] - weights @ scaler.mean_, (features * weights).max(axis=0)
+        return cls(dict(zip(names, weights.tolist())), float(intercept), dict(zip(names, ceilings.tolist())))
 
     def __call__(self, answers: Sequence[Judged]) -> Array:
-        logits = _features(answers, list(self.weights)) @ list(self.weights.values()) + self.intercept
+        terms = _features(answers, list(self.weights)) * list(self.weights.values())
+        ceilings = [self.ceilings.get(name, np.inf) for name in self.weights]
+        logits = np.minimum(terms, ceilings).sum(axis=1) + self.intercept
         return np.exp(-np.logaddexp(0, -logits)) * [not answer.cut_off for answer in answers]
 
 

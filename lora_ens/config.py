@@ -1,6 +1,7 @@
 """Settings. Each field is at once a keyword argument, a flag, a YAML key and a saved record."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
@@ -216,6 +217,8 @@ def _choices(given: Any) -> list[str]:
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise LoraEnsError(f"choices is {given!r}; it must be a list, such as ['yes', 'no'].")
     choices = [str(choice) for choice in given]
+    if broken := [choice for choice in choices if re.search("[\ud800-\udfff]", choice)]:
+        raise LoraEnsError(f"The choice {broken[0][:40]!r} holds a broken character.")
     if (
         len({choice.strip() for choice in choices} - {""}) < len(choices)
         or len(choices) == 1

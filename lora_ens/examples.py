@@ -2,7 +2,7 @@
 
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date, time
 from decimal import Decimal
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from lora_ens.config import TextEncoding, require_number
+from lora_ens.config import TextEncoding
 from lora_ens.errors import LoraEnsError
 from lora_ens.matching import normalised
 from lora_ens.seeds import stream
@@ -28,8 +28,6 @@ USUAL_NAMES = {
     "context": ("context",),
     "system": ("system", "system_prompt"),
 }
-VALIDATION_SHARE = 0.2
-MIN_VALIDATION, MAX_VALIDATION = 30, 500
 
 
 @dataclass(frozen=True)
@@ -225,31 +223,3 @@ def sample(examples: Sequence[Example], limit: int | None, *seed: object) -> lis
     """`limit` examples, drawn a group at a time. A smaller sample is the start of a larger one."""
     groups = grouped(examples, lambda example: example.group)
     return [example for index in stream(*seed).permutation(len(groups)) for example in groups[index]][:limit]
-
-
-def split_validation(
-    examples: Sequence[Example], validation: Any, eligible: Collection[int] | None = None
-) -> tuple[list[int], list[Example]]:
-    """The indices of the examples to train on, and the examples to calibrate on.
-
-    "auto" sets aside whole contexts or, where there is none, all copies of a prompt. Where that would
-    give too few to calibrate on, it sets none aside. A number sets that share aside. Only `eligible`
-    examples are taken.
-    """
-    indices = range(len(examples))
-    if isinstance(validation, float):
-        require_number("validation", validation, 0, 0.9)
-        count = int(len(examples) * validation)
-    elif isinstance(validation, str) and validation == "auto":
-        count = min(MAX_VALIDATION, int(len(examples) * VALIDATION_SHARE))
-    else:
-        return list(indices), [] if validation is None else read_examples(validation, labelled=True)
-    groups = grouped(indices, lambda index: " ".join(examples[index].group.casefold().split()))
-    held_out: set[int] = set()
-    for number in stream("validation").permutation(len(groups)):
-        allowed = eligible is None or all(index in eligible for index in groups[number])
-        if allowed and len(held_out) + len(groups[number]) <= count:
-            held_out.update(groups[number])
-    if len(held_out) < MIN_VALIDATION:
-        held_out.clear()
-    return [n for n in indices if n not in held_out], [examples[n] for n in sorted(held_out)]

@@ -1,18 +1,23 @@
 """What counts as the same answer. One rule drives voting, calibration and evaluation."""
 
+import inspect
 import re
 import string
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable
 from decimal import Decimal, InvalidOperation
+from functools import partial
+from typing import Any
 
 from lora_ens.errors import LoraEnsError
+from lora_ens.seeds import digest
 
 Same = Callable[[str, str], bool]
 Match = str | float | Same
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+MAX_CALL_DEPTH = 4
 
 
 def normalised(text: str) -> str:
@@ -75,3 +80,33 @@ def is_right(same: Same, answer: str, golds: Iterable[str]) -> bool:
 def describe(match: Match) -> str | float | dict[str, str]:
     """The rule as it is saved. A function is only named: loading must never run stored code."""
     return {"function": getattr(match, "__name__", type(match).__name__)} if callable(match) else match
+
+
+def identify(match: Match) -> str | float | dict[str, str]:
+    """As `describe`, with a hash of a function's code: all lambdas have one name."""
+    described = describe(match)
+    return described | {"code": digest(_behaviour(match))[:16]} if isinstance(described, dict) else described
+
+
+def _behaviour(value: Any, depth: int = MAX_CALL_DEPTH) -> Any:
+    """The code of a function and the constants that it reads, as JSON's types."""
+    if value is None or isinstance(value, str | bytes | int | float | re.Pattern):
+        return repr(value)
+    if isinstance(value, frozenset):
+        return sorted(map(repr, value))
+    parts: Iterable[Any] = ()
+    if isinstance(value, tuple):
+        return [_behaviour(own, depth) for own in value]
+    if inspect.iscode(value):
+        return [value.co_code.hex(), value.co_names, _behaviour(value.co_consts, depth)]
+    if inspect.isfunction(value):
+        outer = inspect.getclosurevars(value)
+        parts = value.__code__, value.__defaults__, *(value.__kwdefaults__ or {}).items()
+        parts += (*sorted(outer.nonlocals.items()), *sorted(outer.globals.items()))
+    elif isinstance(value, partial):
+        parts = value.func, value.args, *value.keywords.items()
+    elif inspect.ismethod(value):
+        parts = value.__func__, *getattr(value.__self__, "__dict__", {}).items()
+    elif callable(value) and not inspect.isclass(value):
+        parts = getattr(value, "__name__", ""), *[value.__call__] * inspect.ismethod(value.__call__)
+    return _behaviour(tuple(parts), depth - 1) if depth else None

@@ -29,7 +29,7 @@ class Estimate(NamedTuple):
         """From a metric under `resamples`. Subtract two such arrays first for a paired interval."""
         defined = values[np.isfinite(values)]
         low, high = np.quantile(defined, [0.025, 0.975]) if len(defined) else (np.nan, np.nan)
-        return cls(float(values[0]), float(low), float(high))
+        return cls(float(values[0]), float(np.minimum(low, values[0])), float(np.maximum(high, values[0])))
 
 
 def resamples(groups: Sequence[str]) -> Array:
@@ -109,6 +109,13 @@ def reliability(confidence: ArrayLike, right: ArrayLike, counts: Array | None = 
 def ece(confidence: ArrayLike, right: ArrayLike, counts: Array | None = None) -> Array:
     stated, accuracy = reliability(confidence, right, counts)
     return np.abs(stated - accuracy).mean(axis=-1)
+
+
+def centred_ece(confidence: ArrayLike, right: ArrayLike, counts: Array) -> Array:
+    """Under `resamples`. Resampling adds noise to every bin, and so to ECE; that bias is taken off."""
+    values = ece(confidence, right, counts)
+    values[1:] -= values[1:].mean() - values[0]
+    return values.clip(min=0)
 
 
 def brier(confidence: ArrayLike, right: ArrayLike, counts: Array | None = None) -> Array:

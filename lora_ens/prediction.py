@@ -83,6 +83,11 @@ class Prediction:
         }
 
     @property
+    def is_whole(self) -> bool:
+        """Neither a fragment nor empty. Any other answer is wrong, as no gold answer is either."""
+        return not self.cut_off and bool(self.answer.strip())
+
+    @property
     def token_probabilities(self) -> list[tuple[str, float]]:
         """Each token with its mean probability under the members."""
         return list(zip(self.tokens, np.exp(self.token_measures["token_log_likelihood"]).tolist()))

@@ -19,8 +19,16 @@ def marks(seen: str) -> set[bytes]:
     return {joined[start : start + BYTES] for start in range(0, len(joined), BYTES)}
 
 
+def _joined(own: set[bytes]) -> str:
+    return base64.b64encode(b"".join(sorted(own))).decode()
+
+
 def remember(examples: Iterable[Example], seen: str = "") -> str:
-    return base64.b64encode(b"".join(sorted(marks(seen) | set(map(mark, examples))))).decode()
+    return _joined(marks(seen) | set(map(mark, examples)))
+
+
+def merged(seen: str, other: str) -> str:
+    return _joined(marks(seen) | marks(other))
 
 
 def unseen(examples: Sequence[Example], seen: str) -> list[int]:

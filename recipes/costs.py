@@ -15,13 +15,15 @@ class CostRun:
         ensemble: A saved ensemble.
         data: A table of labelled examples.
         limit: How many of them to use.
-        of: interfaces or precisions.
+        of: interfaces, precisions or latency.
+        backbone: For latency, that of the long request. It must take over 2,000 tokens.
     """
 
     ensemble: str
     data: str
     limit: int = 64
-    of: Literal["interfaces", "precisions"] = "interfaces"
+    of: Literal["interfaces", "precisions", "latency"] = "interfaces"
+    backbone: str = "HuggingFaceTB/SmolLM2-135M"
 
 
 def main(plan: CostRun, columns: Columns) -> None:
@@ -29,6 +31,8 @@ def main(plan: CostRun, columns: Columns) -> None:
     examples = columns.read(plan.data, labelled=True)
     if plan.of == "interfaces":
         print_tables([costs.interfaces(plan.ensemble, examples, plan.limit)])
+    elif plan.of == "latency":
+        print_tables([costs.latency(plan.ensemble, plan.backbone, examples[: plan.limit])])
     else:
         print_tables([costs.precisions(plan.ensemble, examples[: plan.limit])])
 

@@ -27,7 +27,7 @@ def plain(trees, query, key, value, scale):
     for tree in trees:
         before = tree.context.cache[0] if tree.context else torch.zeros(2, KEY_HEADS, 1, SIZE)
         for lane in tree.lanes.values():
-            for slot, ancestors in zip(lane.addresses, lane.ancestors):
+            for slot, ancestors in zip(lane.addresses, map(lane.ancestors, lane.unread)):
                 seen = [own for node, own in enumerate(lane.addresses) if ancestors >> node & 1]
                 keys, values = (
                     torch.cat([old[:, :-1], x[seen].transpose(0, 1)], 1)

@@ -1,5 +1,10 @@
 """Other architectures, precisions, chat templates and long contexts."""
 
+import os
+import subprocess
+import sys
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -19,7 +24,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from lora_ens import LoraEnsemble, LoraEnsError
 from lora_ens.examples import Example
-from lora_ens.language import packing, training
+from lora_ens.language import packing, processes, training
 from lora_ens.language.backbone import Backbone
 from lora_ens.language.forward import Contexts
 
@@ -205,3 +210,56 @@ def test_settings_bound_what_training_holds(gpt2, monkeypatch):
     rows = [{"context": f"Passage number {n}.", "prompt": "?", "answer": "a"} for n in range(120)]
     LoraEnsemble(gpt2, 2).fit(rows, epochs=1, validation=None, pass_tokens=90, window_tokens=300)
     assert 45 < max(passes) <= 90 and 150 < max(held) <= 300
+
+
+def test_an_excerpt_is_placed_in_the_context_as_it_was_typed(gpt2):
+    typed = LONG.replace(". ", ".\r\n")
+    rows = [{"context": own, "prompt": "quokka?"} for own in (typed, typed.replace("\r", ""))]
+    one, other = (slice(*p.excerpt) for p in random_ensemble(gpt2, 1).predict(rows, max_new_tokens=1))
+    assert typed[one].replace("\r", "") == rows[1]["context"][other]
+
+
+def run_script(script, *arguments, **environment):
+    command = [sys.executable, "-c", script, *arguments]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+GROWTH = """
+import resource, sys
+from lora_ens import LoraEnsemble
+ensemble, peaks = LoraEnsemble(sys.argv[1], 1), []
+for size in (10, 20_000):
+    row = {"context": "x" * size, "prompt": "?", "answer": "y"}
+    ensemble.predict([row], max_new_tokens=2)
+    ensemble.with_members(["seed-0"]).fit([row], epochs=1).predict([row], max_new_tokens=2)
+    peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+print((peaks[1] - peaks[0]) // 1024)
+"""
+
+
+def test_a_context_of_20000_tokens_takes_no_square_of_memory(tmp_path):
+    """A mask of bytes alone would take 400 MB."""
+    assert int(run_script(GROWTH, build_backbone(tmp_path, "llama", max_position_embeddings=2**15))) < 300
+
+
+def test_bf16_arithmetic_runs_on_a_cpu_with_only_avx2(gpt2):
+    script = """
+import sys
+from lora_ens import LoraEnsemble
+ensemble = LoraEnsemble(sys.argv[1], 2).fit([{"prompt": "a", "answer": "b"}], epochs=40, learning_rate=0.02)
+print(ensemble.backbone.precision, ensemble.predict(["a"])[0].answer)
+"""
+    only_avx2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ACCELERATE_MIXED_PRECISION": "bf16"}
+    assert run_script(script, gpt2.name, **only_avx2).split() == ["bf16", "b"]
+
+
+def test_several_processes_stay_off_apples_gpu(monkeypatch):
+    made = Mock()
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(processes, "Accelerator", made)
+    processes.accelerator()
+    assert made.call_args.kwargs["cpu"]

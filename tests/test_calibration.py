@@ -1,14 +1,16 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import QUESTIONS, random_ensemble
+from tiny import QUESTIONS, labelled, random_ensemble
 
 from lora_ens import LoraEnsemble, LoraEnsError, metrics
 from lora_ens.calibration import CALIBRATED_MEASURES, Calibrator
-from lora_ens.examples import Example, split_validation
+from lora_ens.examples import Example
+from lora_ens.splitting import split_validation
 
 
 @pytest.fixture(scope="module")
@@ -76,9 +78,12 @@ def test_validation_shares_no_context_or_prompt_with_training(count, distinct, c
         return Example(str(n), ("a",), spelling) if contexts else Example(spelling, ("a",))
 
     examples = [example(n) for n in range(count)]
-    kept, held_out = split_validation(examples, "auto")
+    kept, held_out, _ = split_validation(examples, "auto")
     assert len(kept) + len(held_out) == count and (not held_out or 30 <= len(held_out) <= count / 5)
-    assert not {examples[n].group.split()[1] for n in kept} & {e.group.split()[1] for e in held_out}
+    if contexts and distinct < 5:  # fixed documents, about which only the prompts are new
+        assert not {examples[n].prompt for n in kept} & {e.prompt for e in held_out}
+    else:
+        assert not {examples[n].group.split()[1] for n in kept} & {e.group.split()[1] for e in held_out}
 
 
 @pytest.mark.parametrize(("wrong", "measures"), [(5, 1), (29, 1), (30, len(CALIBRATED_MEASURES))])
@@ -88,3 +93,42 @@ def test_few_wrong_answers_are_calibrated_on_likelihood_alone(wrong, measures):
     ]
     weights = Calibrator.fit(answers, [n >= wrong for n in range(99)]).weights
     assert len(weights) == measures and weights["likelihood"] > 0
+
+
+def test_confidence_tells_sure_prompts_from_toss_ups(trained, llama):
+    predictions = LoraEnsemble.from_pretrained(trained, backbone=llama).predict(labelled(3000, 3100))
+    sure, tossed = np.reshape([p.confidence for p in predictions], (-1, 2)).mean(axis=0)
+    assert sure > 0.85 and tossed < 0.7
+
+
+@pytest.mark.parametrize(
+    ("rows", "shared", "validation"), [(250, {}, 0.1), (300, {"context": "One page."}, "auto")]
+)
+def test_a_small_share_or_a_single_context_is_calibrated(llama, rows, shared, validation):
+    examples = [row | shared | {"answer": "yn"[n % 3 > 1]} for n, row in enumerate(labelled(0, rows))]
+    ensemble = LoraEnsemble(llama, 1).fit(examples, validation=validation, choices="auto", epochs=1)
+    assert ensemble.why_no_confidence() is None
+
+
+def test_fit_says_why_it_set_nothing_aside(llama, caplog):
+    ensemble = LoraEnsemble(llama, 1).fit(labelled(0, 2) * 100, epochs=1)
+    assert "repeat a prompt or context" in ensemble.why_no_confidence() and "repeat a prompt" in caplog.text
+
+
+def test_another_lambda_voids_the_calibration(calibrated, llama):
+    def rule(size):
+        return lambda answer, gold: answer[:size] == gold[:size]
+
+    ensemble = LoraEnsemble.from_pretrained(calibrated.folder, backbone=llama, match=rule(1))
+    ensemble.calibrate(calibrated.rows)
+    for match, applies in ((rule(1), True), (rule(0), False), (lambda answer, gold: True, False)):
+        ensemble.match = match
+        assert (confidence(ensemble) is not None) == applies
+
+
+def test_an_empty_answer_or_one_far_from_the_examples_is_not_made_sure(calibrated):
+    [p], calibration = calibrated.ensemble.predict(["7?"]), calibrated.ensemble._manifest.calibration
+    assert calibration.apply(replace(p, answer=""), Example("7?")).confidence == 0
+    answers = [SimpleNamespace(cut_off=False, measures={"s": n / 99}) for n in range(100)]
+    calibrator = Calibrator.fit(answers, [n % 10 < n / 15 for n in range(100)], ["s"])
+    assert calibrator([SimpleNamespace(cut_off=False, measures={"s": 50})]) < 0.8

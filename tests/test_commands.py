@@ -1,9 +1,11 @@
 """The `lora-ens` command, as a user runs it."""
 
+import gc
 import json
 import re
 import shlex
 import shutil
+import sys
 import tracemalloc
 from pathlib import Path
 from unittest.mock import Mock, create_autospec
@@ -13,11 +15,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from accelerate.tracking import GeneralTracker
-from tiny import QUESTIONS, labelled, snapshot
+from tiny import QUESTIONS, labelled, random_ensemble, snapshot
 
 from lora_ens import LoraEnsemble, LoraEnsError, UncertaintyBoostingRegressor
 from lora_ens.cli import COMMANDS, main
 from lora_ens.commands import predict
+from lora_ens.commands.journal import Journal
 
 
 @pytest.fixture
@@ -118,16 +121,54 @@ def test_predict_resumes(cli, monkeypatch):
 
 
 def test_predict_holds_no_more_for_ten_times_the_rows(cli, monkeypatch):
-    [one], peaks = LoraEnsemble.from_pretrained("qa").predict(["a"]), []
-    monkeypatch.setattr(LoraEnsemble, "predict", lambda _, chunk, **__: [one] * len(chunk))
-    finish = predict._finish
-    monkeypatch.setattr(predict, "_finish", lambda *given: (tracemalloc.start(), finish(*given))[1])
-    for rows in (500, 5000):
-        pd.DataFrame(labelled(0, rows)).to_csv("big.csv")
+    monkeypatch.setattr(predict, "ROWS_AT_ONCE", 16)
+    loaded, peaks = LoraEnsemble.from_pretrained("qa"), []
+    monkeypatch.setattr(LoraEnsemble, "from_pretrained", lambda *_, **__: loaded)
+    # A collection empties Python's free lists, which would look like growth.
+    monkeypatch.setattr(Journal, "add", lambda *given, add=Journal.add: (add(*given), gc.collect()))
+    for rows in (16, 64, 640):  # the first fills caches
+        pd.DataFrame(labelled(0, rows)).assign(note="x" * 5000).to_csv("big.csv")
+        gc.freeze()
+        tracemalloc.start()
         cli("predict qa big.csv --out out.csv")
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] < 1.2 * peaks[0]
+        gc.unfreeze()
+    assert peaks[2] < 1.2 * peaks[1] and pd.read_csv("out.csv").model_answer.count() == 640
+
+
+def test_only_an_earlier_output_is_replaced(cli):
+    Path("new.csv").write_text("prompt\na 1\n")
+    Path("budget.csv").write_text("item,cost\nrent,900\n")
+    for line in ("--out budget.csv --overwrite", "--out budget.csv"):
+        assert cli(f"predict qa new.csv {line} --json")["rows"] == 1
+    pd.read_csv("budget.csv").assign(checked="yes").to_csv("budget.csv", index=False)
+    with pytest.raises(SystemExit, match="not an earlier output"):
+        cli("predict qa new.csv --out budget.csv")
+
+
+def test_an_edit_while_predict_runs_is_refused(cli, monkeypatch):
+    original = LoraEnsemble.predict
+
+    def edit(self, chunk, **settings):
+        pd.DataFrame(labelled(1004, 1304)).rename_axis("id").to_csv("qa.csv")
+        return original(self, chunk, **settings)
+
+    monkeypatch.setattr(LoraEnsemble, "predict", edit)
+    with pytest.raises(SystemExit, match="changed while it was being read"):
+        cli("predict qa qa.csv --out out.csv")
+    assert not Path("out.csv").exists()
+
+
+def test_a_run_killed_while_saving_is_not_taken_for_one_on_other_data(cli, monkeypatch):
+    line = "train qa.csv --start_from qa --epochs 1 --out new"
+    save = LoraEnsemble.save_pretrained
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="killed"):
+        patch.setattr(LoraEnsemble, "save_pretrained", lambda *given: save(*given) or sys.exit("killed"))
+        cli(line)
+    pd.DataFrame(labelled(5000, 5010)).to_csv("qa.csv")
+    cli(f"{line} --overwrite")
+    assert len(LoraEnsemble.from_pretrained("new").untrained(labelled(5000, 5011))) == 1
 
 
 @pytest.mark.parametrize(
@@ -144,6 +185,9 @@ def test_predict_holds_no_more_for_ten_times_the_rows(cli, monkeypatch):
         ("ask qa ''", "empty prompt"),
         ("ask qa", "prompt"),
         ("predict qa qa.csv --out qa.csv", "is the input"),
+        ("predict qa qa.csv --out mine/budget.csv", "is not an earlier output"),
+        ("eval qa mine/rows.jsonl --out mine", "not from an earlier report"),
+        ("eval qa qa.csv --out page", "not from an earlier report"),
         ("predict qa qa.csv --out out.pkl", "must end in"),
         ("calibrate qa qa.csv --max_error 0.001", "cannot be met"),
         ("calibrate qa qa.csv --max_error 5", "max_error is 5"),
@@ -153,6 +197,14 @@ def test_predict_holds_no_more_for_ten_times_the_rows(cli, monkeypatch):
     ],
 )
 def test_an_error_is_short_and_changes_nothing(cli, capsys, tmp_path, line, message):
+    files = {
+        "mine/budget.csv": "rent\n900",
+        "mine/rows.jsonl": json.dumps(QUESTIONS[0]),
+        "page/report.html": "mine",
+    }
+    for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
     before = snapshot(tmp_path)
     with pytest.raises(SystemExit) as exit:
         cli(line)
@@ -196,16 +248,34 @@ def test_boosting_from_yaml(cli, gpt2):
     assert cli("eval model t.csv --target score --json")["coverage"] > 0.85
 
 
-def test_the_hub(cli, monkeypatch, tmp_path):
+@pytest.fixture
+def api(monkeypatch, tmp_path):
+    """A Hub that is the folder hub/."""
     api = create_autospec(huggingface_hub.HfApi)
     api().create_repo.return_value = huggingface_hub.RepoUrl("me/qa")
+    api().repo_info.return_value.private = True
     api().upload_folder.side_effect = lambda repo_id, folder_path, **_: shutil.copytree(
-        folder_path, f"hub/{repo_id}"
+        folder_path, tmp_path / "hub" / repo_id
     )
     monkeypatch.setattr(huggingface_hub, "HfApi", api)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **_: tmp_path / "hub" / name)
+    return api
+
+
+def test_nothing_private_goes_to_a_public_repository(api, gpt2, tmp_path):
+    api().repo_info.return_value.private = False
+    ensemble = random_ensemble(gpt2, activated=True)
+    with pytest.raises(LoraEnsError, match="is public"):
+        ensemble.push_to_hub("me/qa")
+    assert not (tmp_path / "hub").exists()
+    ensemble.push_to_hub("me/qa", private=False)
+    assert "vLLM" in (tmp_path / "hub/me/qa/README.md").read_text()
+
+
+def test_the_hub(cli, api, llama, tmp_path):
     cli(f"train {tmp_path / 'qa.csv'} --start_from qa --epochs 1 --push_to_hub me/qa")
-    assert cli("ask me/qa 'a 1' --json") == cli("ask adapters/qa 'a 1' --json")
+    assert cli(f"ask me/qa 'a 1' --backbone {llama.name} --json") == cli("ask adapters/qa 'a 1' --json")
+    assert not any(Path(llama.name).name.encode() in (own or b"") for own in snapshot(Path("hub")).values())
     assert huggingface_hub.ModelCard.load("hub/me/qa/README.md").data.library_name == "lora-ens"
     assert api().create_repo.call_args.kwargs["private"]
     assert "qa.csv" not in Path("hub/me/qa/ensemble.json").read_text()
@@ -231,3 +301,31 @@ def test_trackers_get_each_members_loss(gpt2):
 def test_max_minutes_ends_training_and_an_estimate_comes_first(cli, caplog):
     cli("train qa.csv --start_from qa --epochs 500 --max_minutes 0.01")
     assert re.search(r"about 1 min.*max_minutes ended training at step \d+ of 15000", caplog.text, re.S)
+
+
+def sales(rows=80):
+    random = np.random.default_rng(0)
+    share = random.integers(1, 60, rows)
+    return pd.DataFrame({"share": share / 100, "sales": 10 * share + random.integers(0, 9, rows)})
+
+
+def test_percentages_mean_the_same_as_text_and_as_a_format(cli):
+    frame = sales()
+    frame.assign(share=frame.share.map("{:.0%}".format)).to_csv("text.csv", index=False)
+    frame.to_excel("format.xlsx", index=False)
+    for name, other in (("text.csv", "format.xlsx"), ("format.xlsx", "text.csv")):
+        cli(f"boost {name} --target sales --out model --overwrite")
+        same, across = (cli(f"eval model {own} --target sales --json")["rmse"] for own in (name, other))
+        assert across == pytest.approx(same) and same < 20
+
+
+def test_a_saved_index_names_and_totals_are_not_learned(cli, caplog):
+    frame = sales().assign(owner=[f"Person{n}" for n in range(80)]).sample(frac=1, random_state=0)
+    frame.to_parquet("t.parquet")
+    frame.loc[80] = None, frame.sales.sum(), "Total"
+    frame.to_csv("t.csv")
+    for name in ("t.parquet", "t.csv"):
+        record = cli(f"boost {name} --target sales --out model --overwrite --json")
+        assert (record["rows"], record["modalities"]) == (80, {"table": ["share"]})
+        assert b"person7" not in Path("model/boosting.safetensors").read_bytes().lower()
+    assert "Leaving out 'owner'" in caplog.text and "Total" in caplog.text

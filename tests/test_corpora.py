@@ -10,6 +10,7 @@ import pytest
 from lora_ens import LoraEnsError
 from lora_ens.benchmark.regression import adress as experiment
 from lora_ens.benchmark.regression import parkinsons
+from lora_ens.boosting.audio import compare_features
 from lora_ens.tasks import adress, chat
 
 HEADER = "@UTF8\n@Begin\n@Languages:\teng\n@Participants:\tPAR Participant, INV Investigator\n"
@@ -126,3 +127,22 @@ def test_a_failed_download_says_how_to_pass_the_file(monkeypatch):
     monkeypatch.setattr("pooch.retrieve", unreachable)
     with pytest.raises(LoraEnsError, match="DATA="):
         parkinsons.load(None)
+
+
+def test_a_word_marked_as_foreign_is_not_lengthened(tmp_path):
+    (tmp_path / "a.cha").write_text(f"{HEADER}*PAR:\thola@s:spa so: nice .\n@End\n")
+    counts = chat.read_transcript(tmp_path / "a.cha").counts
+    assert (counts["lengthened words"], counts["words"]) == (1, 3)
+
+
+def test_a_recording_is_mixed_down_and_resampled(tmp_path):
+    def features(name, rate, *gains):
+        time = np.arange(rate) / rate
+        tone = 6000 * np.sin(2 * np.pi * 220 * time) + 3000 * np.sin(2 * np.pi * 1900 * time)
+        with wave.open(str(tmp_path / name), "wb") as audio:
+            audio.setparams((len(gains), 2, rate, 0, "NONE", ""))
+            audio.writeframes(np.outer(tone, gains).round().astype("<i2").tobytes())
+        return compare_features(tmp_path / name)
+
+    plain, other = features("plain.wav", 16_000, 1), features("other.wav", 44_100, 0, 2)
+    assert np.isclose(other, plain, rtol=0.05).mean() > 0.4

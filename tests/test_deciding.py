@@ -8,7 +8,7 @@ from scipy.special import softmax
 from tiny import QUESTIONS, labelled, random_ensemble
 
 from lora_ens import LoraEnsemble, LoraEnsError
-from lora_ens.abstention import TargetOutOfReach, lowest_safe_score
+from lora_ens.abstention import Outcomes, TargetOutOfReach, lowest_safe_score
 
 CHOICES = ["north", "no", "7", "the old mill"]
 
@@ -19,7 +19,8 @@ def test_the_promise_fails_no_more_often_than_it_states(power, max_error):
     random, failures, found = np.random.default_rng(0), 0, 0
     for _ in range(300):
         scores = random.random(1500)
-        value = lowest_safe_score(scores, (random.random(1500) < scores**power).astype(float), max_error, 0.9)
+        right = (random.random(1500) < scores**power).astype(float)
+        value = lowest_safe_score(Outcomes(scores, right, np.arange(1500)), max_error, 0.9)
         if value is not None:
             found += 1
             failures += 1 - (1 - value ** (power + 1)) / (power + 1) / (1 - value) > max_error
@@ -29,10 +30,16 @@ def test_the_promise_fails_no_more_often_than_it_states(power, max_error):
 @given(st.lists(st.tuples(st.sampled_from([0, 0.2, 0.7, 0.9, 1]), st.booleans()), min_size=1), st.randoms())
 def test_the_threshold_ignores_row_order_and_holds_on_its_own_rows(rows, random):
     scores, right = np.array(rows, float).T
-    value = lowest_safe_score(scores, right, 0.6, 0.8)
+    value = lowest_safe_score(Outcomes(scores, right, np.arange(len(rows))), 0.6, 0.8)
     random.shuffle(rows)
-    assert value == lowest_safe_score(*np.array(rows, float).T, 0.6, 0.8)
+    assert value == lowest_safe_score(Outcomes(*np.array(rows, float).T, np.arange(len(rows))), 0.6, 0.8)
     assert value is None or (value > 0 and 1 - right[scores >= value].mean() <= 0.6)
+
+
+def test_the_threshold_stops_where_errors_begin():
+    scores = np.linspace(1, 0.001, 1000)
+    outcomes = Outcomes(scores, (scores > 0.5).astype(float), np.arange(1000))
+    assert 0.45 < lowest_safe_score(outcomes, 0.1, 0.9) < 0.5
 
 
 def test_abstention_is_saved_and_belongs_to_one_ensemble(trained, llama, tmp_path):
@@ -43,6 +50,8 @@ def test_abstention_is_saved_and_belongs_to_one_ensemble(trained, llama, tmp_pat
     loaded = LoraEnsemble.from_pretrained(tmp_path, backbone=llama)
     accepted = [p.answer == row["answer"] for p, row in zip(loaded.predict(new), new) if p.abstain is False]
     assert 60 < len(accepted) < 200 and np.mean(accepted) > 0.8
+    sure, tossed = np.reshape([p.abstain for p in loaded.predict(new)], (-1, 2)).mean(axis=0)
+    assert sure < 0.1 and tossed > 0.4
     assert loaded.predict(new[:1], max_new_tokens=1)[0].abstain is True
     assert loaded.predict(new[:1], temperature=1)[0].abstain is None
     assert loaded.with_members(["seed-0"]).predict(new[:1])[0].abstain is None

@@ -114,6 +114,18 @@ def test_a_chooser_overrules_the_vote_and_lapses_with_the_calibration(voters, tm
     assert loaded.why_no_confidence() == "It was calibrated before a change of members."
 
 
+def test_a_threshold_is_tested_on_rows_that_the_chooser_did_not_see(voters):
+    rows = riddles(200, True)
+    voters.calibrate(rows, max_new_tokens=3).calibrate(rows, max_error=0.3, max_new_tokens=3)
+    calibration = voters._manifest.calibration
+    assert calibration.chooser and calibration.examples + voters.threshold.examples == 200
+
+
+def test_many_questions_on_one_context_are_one_win_for_the_chooser(voters):
+    rows = [row | {"prompt": f"key{'?' * n}"} for row in riddles(6, True) for n in range(1, 21)]
+    assert voters.calibrate(rows, max_new_tokens=3)._manifest.calibration.chooser is None
+
+
 @pytest.mark.parametrize(("by_nearness", "choose"), [(False, None), (True, "vote")])
 def test_the_vote_stays_if_it_is_not_beaten_or_is_asked_for(voters, by_nearness, choose):
     voters.calibrate(riddles(120, by_nearness), choose=choose, max_new_tokens=3)

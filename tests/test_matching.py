@@ -64,3 +64,8 @@ def test_metrics_take_the_best_gold_answer():
         match="squad",
     )
     assert scores == pytest.approx({"exact_match": 1 / 3, "f1": (1 + 2 / 3 + 0) / 3})
+
+
+@pytest.mark.parametrize("references", [["ab", ["c", "d"]], [["c", "ab"], "d"]])
+def test_references_may_mix_strings_and_lists(references):
+    assert AnswerMetrics().compute(predictions=["ab", "d"], references=references)["exact_match"] == 1

@@ -74,3 +74,11 @@ def test_intervals_resample_whole_groups_in_any_row_order():
     by_group, by_row = estimate(values, groups), estimate(values, [str(n) for n in range(200)])
     assert by_group.value == 9.5 and by_group.high - by_group.low > 2.5 * (by_row.high - by_row.low)
     assert estimate(values[::-1], groups[::-1]) == pytest.approx(by_group)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_interval_of_ece_holds_its_estimate(seed):
+    random = np.random.default_rng(seed)
+    stated, counts = random.random(100), metrics.resamples(list(map(str, range(100))))
+    value, low, high = metrics.Estimate.of(metrics.centred_ece(stated, random.random(100) < stated, counts))
+    assert low < value < high

@@ -15,7 +15,7 @@ from tiny import (
 
 from lora_ens.config import TrainSettings
 from lora_ens.examples import read_examples
-from lora_ens.language import layer, paths, product, route, slots
+from lora_ens.language import layer, long, paths, product, route, slots
 from lora_ens.language.backbone import Backbone
 from lora_ens.language.forward import read
 from lora_ens.language.head import TokenLosses
@@ -26,14 +26,16 @@ from lora_ens.language.tree import Tree
 both_kinds = pytest.mark.parametrize("activated", [False, True], ids=["ordinary", "activated"])
 
 
-@pytest.fixture(params=["paths, by span", "blocks, padded", "paged"])
+@pytest.fixture(params=["paths, by span", "blocks, padded", "paged", "long", "paged, long"])
 def each_path(request, backbone, monkeypatch):
-    """A CPU's two ways of attention and of adapter products, and the ways that a GPU takes."""
+    """A CPU's ways of attention and of adapter products, and the ways that a GPU takes."""
     monkeypatch.setattr(slots, "PATH_COST", 0 if request.param.startswith("paths") else 10**6)
     monkeypatch.setattr(paths, "QUERIES_AT_A_TIME", 20)
     monkeypatch.setattr(route, "PADDED_UP_TO", 0 if request.param.startswith("paths") else 10**6)
-    monkeypatch.setattr(route.Owners, "masked", request.param == "paged")
-    monkeypatch.setattr(backbone, "paged", request.param == "paged")
+    monkeypatch.setattr(route.Owners, "masked", "paged" in request.param)
+    monkeypatch.setattr(backbone, "paged", "paged" in request.param)
+    monkeypatch.setattr(long, "MAX_MASK_CELLS", 0 if "long" in request.param else 10**9)
+    monkeypatch.setattr(long, "QUERIES_AT_A_TIME", 7)
 
 
 @torch.no_grad()

@@ -1,18 +1,23 @@
 """A real server on loopback."""
 
+import http.client
+import json
 import shutil
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import httpx
 import pytest
 import uvicorn
-from tiny import labelled, random_ensemble
+from tiny import build_backbone, labelled, random_ensemble
 
 from lora_ens import LoraEnsemble
+from lora_ens.cli import main
 from lora_ens.language import architecture
+from lora_ens.language.backbone import Backbone
 from lora_ens.server.app import create_app
 
 PROMPTS = [row["prompt"] for row in labelled(1000, 1064)]
@@ -95,10 +100,9 @@ def test_limits_and_bad_requests(trained, monkeypatch):
             ask(client, "a", top_k=1).status_code,
             ask(client, 7).status_code,
         } == {422}
-        broken = client.post(
-            "/predict", content=b'{"prompts": ["\\ud800"]}', headers={"content-type": "application/json"}
-        )
-        assert broken.status_code == 422
+        for body in (b'{"prompts": ["\\ud800"]}', b'{"prompts": ["a"], "choices": ["b", "\\ud800"]}'):
+            broken = client.post("/predict", content=body, headers={"content-type": "application/json"})
+            assert broken.status_code == 422
         assert client.get("/ensembles", headers={"host": "elsewhere.example"}).status_code == 400
 
 
@@ -108,3 +112,59 @@ def test_a_key_guards_every_route_that_uses_the_model(trained):
             client.headers["authorization"] = f"Bearer {key}"
             replies = ask(client, "a"), client.get("/ensembles"), client.post("/ensembles/qa/reload")
             assert {reply.status_code for reply in replies} == {status}
+
+
+@pytest.fixture
+def endless(tmp_path, monkeypatch):
+    """A folder whose members never end an answer, and a list that grows with each pass that they make."""
+    backbone = Backbone(build_backbone(tmp_path / "backbone", max_position_embeddings=8192))
+    random_ensemble(backbone, 1).save_pretrained(tmp_path / "qa")
+    passes, states = [], Backbone.states
+    monkeypatch.setattr(Backbone, "states", lambda *given: passes.append(time.sleep(0.02)) or states(*given))
+    return tmp_path / "qa", passes
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_short_request_passes_a_long_one_whose_work_stops_when_its_client_leaves(endless):
+    folder, passes = endless
+    with serving({"qa": folder}) as client:
+        slow = http.client.HTTPConnection(client.base_url.host, client.base_url.port)
+        body = json.dumps({"prompts": ["a"], "max_new_tokens": 4096})
+        slow.request("POST", "/predict", body, {"content-type": "application/json"})
+        wait_until(lambda: len(passes) > 3)
+        assert ask(client, "b").status_code == 200 and client.get("/health").json()["queued"] == 1
+        slow.close()
+        wait_until(lambda: not client.get("/health").json()["queued"])
+        before = len(passes)
+        time.sleep(0.5)
+        assert len(passes) <= before + 1 < 300
+
+
+def test_a_reply_says_why_it_has_no_decision_and_only_a_guarantee_in_force_is_listed(trained, tmp_path):
+    rows = labelled(1000, 1200)
+    LoraEnsemble.from_pretrained(trained).calibrate(rows, max_error=0.4).save_pretrained(tmp_path / "a")
+    other = LoraEnsemble.from_pretrained(trained).calibrate(rows, max_error=0.6, temperature=0.1)
+    other.save_pretrained(tmp_path / "b")
+    with serving({name: tmp_path / name for name in "ab"}) as client:
+        assert [own["max_error"] for own in client.get("/ensembles").json()] == [0.4, None]
+        usual, changed = ask(client, "a 1").json(), ask(client, "a 1", choices=["y", "n"]).json()
+    assert usual["predictions"][0]["abstain"] is False and usual["why_no_abstention"] is None
+    assert changed["predictions"][0]["abstain"] is None and "choices" in changed["why_no_abstention"]
+
+
+def test_replies_are_sent_without_delay(trained, monkeypatch):
+    options = []
+
+    def run(_, listeners):
+        with socket.create_connection(listeners[0].getsockname()), listeners[0].accept()[0] as accepted:
+            options.append(accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY))
+
+    monkeypatch.setattr(uvicorn.Server, "run", run)
+    main(["serve", str(trained), "--port", "0"])
+    assert options == [1]

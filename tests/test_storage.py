@@ -1,6 +1,8 @@
 """Saving, loading, swapping, and other people's adapters."""
 
+import copy
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from tiny import (
     QUESTIONS,
     assert_same,
     build_backbone,
+    labelled,
     peft_model,
     plain_logprobs,
     random_ensemble,
@@ -88,7 +91,7 @@ def rewrite(path, change):
         ),
         (lambda f: rewrite(f / "ensemble.json", lambda b: b[:50]), "ensemble.json is damaged"),
         (
-            lambda f: rewrite(f / "ensemble.json", lambda b: b.replace(b'n": 3', b'n": 9', 1)),
+            lambda f: rewrite(f / "ensemble.json", lambda b: b.replace(b'n": 4', b'n": 9', 1)),
             "format version 9",
         ),
         (
@@ -117,9 +120,9 @@ def test_another_backbone_of_the_same_shape_is_refused(saved, tmp_path):
 
 
 def test_the_same_backbone_under_another_name_is_accepted(gpt2, saved, tmp_path):
-    copy = shutil.copytree(gpt2.name, tmp_path / "copy")
+    moved = shutil.copytree(gpt2.name, tmp_path / "copy")
     assert_same(
-        run(LoraEnsemble.from_pretrained(saved, backbone=copy)), run(LoraEnsemble.from_pretrained(saved))
+        run(LoraEnsemble.from_pretrained(saved, backbone=moved)), run(LoraEnsemble.from_pretrained(saved))
     )
 
 
@@ -279,3 +282,41 @@ def test_match_is_saved_and_a_function_is_only_named(gpt2, tmp_path):
     with pytest.raises(LoraEnsError, match="'caseless' as match"):
         LoraEnsemble.from_pretrained(tmp_path)
     assert LoraEnsemble.from_pretrained(tmp_path, backbone=gpt2, match=caseless).match is caseless
+
+
+def test_a_member_of_another_ensemble_brings_its_template_and_its_examples(gpt2, tmp_path):
+    LoraEnsemble(gpt2, 1, seed=5).fit(labelled(0, 4), epochs=1).save_pretrained(tmp_path / "ours")
+    ensemble = LoraEnsemble(gpt2, 1).fit(labelled(4, 8), epochs=1)
+    ensemble.add_member(tmp_path / "ours/seed-5")
+    assert [own.prompt for own in ensemble.untrained(labelled(0, 9))] == ["a 8"]
+    theirs = train_elsewhere(gpt2, tmp_path / "theirs/a").parent
+    LoraEnsemble.from_pretrained(theirs).save_pretrained(theirs)
+    with pytest.raises(LoraEnsError, match="another template"):
+        ensemble.add_member(theirs / "a")
+
+
+def test_the_same_weights_with_another_rope_theta_are_refused(llama, tmp_path):
+    random_ensemble(llama, 1).save_pretrained(tmp_path / "qa")
+    other = build_backbone(tmp_path / "other", "llama", rope_theta=500.0)
+    with pytest.raises(LoraEnsError, match="rope_theta"):
+        LoraEnsemble.from_pretrained(tmp_path / "qa", backbone=other)
+
+
+def test_a_backbone_whose_config_declares_another_type_is_the_same_at_any_precision(tmp_path):
+    name = build_backbone(tmp_path / "backbone", "llama")
+    rewrite(tmp_path / "backbone/config.json", lambda own: own.replace(b"float32", b"bfloat16"))
+    LoraEnsemble(name, 1).save_pretrained(tmp_path / "qa")
+    assert LoraEnsemble.from_pretrained(tmp_path / "qa", precision="bf16").backbone.weights == "bf16"
+
+
+def test_a_checkpoint_without_a_head_is_refused(tmp_path):
+    name = build_backbone(tmp_path, "llama")
+    AutoModelForCausalLM.from_pretrained(name).base_model.save_pretrained(name)
+    with pytest.raises(LoraEnsError, match=r"lack 'lm_head\.weight'"):
+        LoraEnsemble(name)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda own: pickle.loads(pickle.dumps(own))])
+def test_an_ensemble_can_be_copied_as_joblib_does(saved, duplicate):
+    ensemble = LoraEnsemble.from_pretrained(saved)
+    assert_same(run(ensemble), run(duplicate(ensemble)), atol=0)

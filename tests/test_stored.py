@@ -14,7 +14,7 @@ STORED = Path(__file__).with_name("stored")
 WITH_CONTEXTS = [{"context": "a y, 1 b.", "prompt": "a 1"}, {"context": "b 2. Or n and y.", "prompt": "b 2"}]
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_ensembles(version, tmp_path):
     expected = json.loads((STORED / f"ensemble-{version}.json").read_text())
     ensemble = LoraEnsemble.from_pretrained(STORED / f"ensemble-{version}", backbone=STORED / "backbone")
@@ -32,8 +32,9 @@ def test_predictions(version, tmp_path):
     assert "b 3" in publish(evaluation, tmp_path).read_text()
 
 
-def test_boosting_models(monkeypatch):
+@pytest.mark.parametrize("version", [1, 2])
+def test_boosting_models(version, monkeypatch):
     monkeypatch.chdir(STORED)
-    expected = json.loads(Path("boosting-1.json").read_text())
-    model = UncertaintyBoostingRegressor.from_pretrained("boosting-1")
+    expected = json.loads(Path(f"boosting-{version}.json").read_text())
+    model = UncertaintyBoostingRegressor.from_pretrained(f"boosting-{version}")
     np.testing.assert_allclose(model.predict_interval(expected["rows"]), expected["interval"], atol=1e-3)

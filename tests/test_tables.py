@@ -1,5 +1,6 @@
 """Values from files as people save them, and files that spreadsheets can open safely."""
 
+import cProfile
 import csv
 import gzip
 import json
@@ -19,7 +20,7 @@ from lora_ens.config import Spelling
 from lora_ens.examples import Columns, Example, read_examples
 from lora_ens.tables.reading import open_table
 from lora_ens.tables.sheet import Need
-from lora_ens.tables.values import read_values, to_frame
+from lora_ens.tables.values import read_frame, read_values, to_frame
 from lora_ens.tables.writing import FORMATS, write_beside, write_table
 
 CLEAN = pd.DataFrame({"dose": [1234.5, -0.25, None], "place": ["Café", "Élan", "NA"]}).astype(
@@ -226,3 +227,14 @@ def test_totals_are_left_out_but_a_category_named_total_is_not(tmp_path, lines, 
     assert (
         read_values(sheet, dict.fromkeys(sheet.columns), Spelling(), totals=False).frame.paid.tolist() == kept
     )
+
+
+def test_the_work_of_reading_grows_linearly_with_the_width(tmp_path):
+    calls = []
+    for width in (100, 400):
+        names = [f"c{n}" for n in range(width)]
+        (tmp_path / "t.csv").write_text("\n".join([",".join(names), *[",".join(["1"] * width)] * 3]))
+        with cProfile.Profile() as profile:
+            read_frame(tmp_path / "t.csv", dict.fromkeys(names))
+        calls.append(sum(entry.callcount for entry in profile.getstats()))
+    assert calls[1] < 4.5 * calls[0]

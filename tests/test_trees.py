@@ -44,7 +44,7 @@ def test_a_lane_that_was_cut_goes_on_as_if_it_had_never_grown(first, wrong, late
     cut.add(wrong, len(wrong))
     cut.cut(len(first))
     assert cut.add(later, 1) == plain.add(later, 1)
-    assert (cut.tokens, cut.ancestors, cut.unread) == (plain.tokens, plain.ancestors, plain.unread)
+    assert (cut.tokens, cut.hidden, cut.unread) == (plain.tokens, plain.hidden, plain.unread)
 
 
 def test_guesses_follow_the_longest_match_and_go_round_a_loop():

@@ -5,12 +5,14 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from timeit import timeit
 from typing import Any, get_args
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -25,6 +27,7 @@ from lora_ens.report.table import Cell, Table
 from lora_ens.tables.writing import write_table
 
 CLIENTS = 16
+LONG_TOKENS, PAUSE_SECONDS = 2000, 0.5
 COMMAND = [sys.executable, "-m", "lora_ens"]
 
 
@@ -56,27 +59,64 @@ def _command(*arguments: str) -> tuple[float, float]:
     return time.perf_counter() - began, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
-def _server(folder: str, rows: Sequence[dict[str, str]]) -> tuple[float, list[str]]:
-    """Each client sends one prompt, waits for its answer, and sends the next."""
+@contextmanager
+def _serving(folder: str, *flags: str) -> Iterator[Callable[..., dict[str, Any]]]:
+    """Yield a function that sends one prompt to `lora-ens serve`, and returns its prediction."""
     environment = {name: value for name, value in os.environ.items() if name != "LORA_ENS_API_KEY"}
-    command = [*COMMAND, "serve", folder, "--port", "0"]
+    command = [*COMMAND, "serve", folder, "--port", "0", *flags]
+
+    def ask(row: dict[str, str], **settings: Any) -> dict[str, Any]:
+        body = json.dumps({"prompts": [row], **settings}).encode()
+        request = Request(f"{address}/predict", body, {"content-type": "application/json"})
+        with build_opener(ProxyHandler({})).open(request) as reply:
+            return json.load(reply)["predictions"][0]
+
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
         try:
             address = next(line for line in server.stderr or () if line.startswith("Serving")).split()[-1]
-
-            def ask(row: dict[str, str]) -> str:
-                body = json.dumps({"prompts": [row]}).encode()
-                request = Request(f"{address}/predict", body, {"content-type": "application/json"})
-                with build_opener(ProxyHandler({})).open(request) as reply:
-                    return json.load(reply)["predictions"][0]["answer"]
-
-            ask(rows[0])
-            began = time.perf_counter()
-            with ThreadPoolExecutor(CLIENTS) as clients:
-                answers = list(clients.map(ask, rows))
-            return time.perf_counter() - began, answers
+            yield ask
         finally:
-            server.terminate()
+            server.kill()
+
+
+def _server(folder: str, rows: Sequence[dict[str, str]]) -> tuple[float, list[str]]:
+    """Each client sends one prompt, waits for its answer, and sends the next."""
+    with _serving(folder) as ask, ThreadPoolExecutor(CLIENTS) as clients:
+        ask(rows[0])
+        began = time.perf_counter()
+        answers = [reply["answer"] for reply in clients.map(ask, rows)]
+        return time.perf_counter() - began, answers
+
+
+def _untrained(backbone: str, folder: str) -> None:
+    from lora_ens import LoraEnsemble
+
+    LoraEnsemble(backbone).save_pretrained(folder)
+
+
+def latency(folder: str, backbone: str, examples: Sequence[Example]) -> Table:
+    """Short requests to an idle server, and while untrained members, which never stop, write for another."""
+    rows = [{"prompt": own.prompt, "context": own.context} for own in examples]
+
+    def seconds(row: dict[str, str]) -> float:
+        time.sleep(PAUSE_SECONDS)
+        return timeit(partial(ask, row), number=1)
+
+    with TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as other:
+        in_fresh_process(partial(_untrained, backbone, scratch))
+        with _serving(folder, "--also", f"endless={scratch}") as ask:
+            ask(rows[0])
+            idle = np.array(list(map(seconds, rows)))
+            long = other.submit(ask, {"prompt": "And then?"}, ensemble="endless", max_new_tokens=LONG_TOKENS)
+            busy = np.array([seconds(row) for row in rows if not long.done()])
+    ratios = busy / idle[: len(busy)]
+    cells: list[Cell] = [
+        len(busy),
+        *(f"{np.median(own):.2f} s" for own in (idle, busy)),
+        f"{ratios.max():.1f}x",
+    ]
+    title = f"Short requests beside one of {LONG_TOKENS:,} tokens"
+    return Table(title, "", ["requests", "median, idle", "median, beside it", "worst ratio"], [cells])
 
 
 def interfaces(folder: str, examples: Sequence[Example], limit: int) -> Table:

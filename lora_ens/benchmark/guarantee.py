@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lora_ens.abstention import lowest_safe_score
+from lora_ens.abstention import Outcomes, lowest_safe_score
 from lora_ens.benchmark.rows import Row
 from lora_ens.report.table import Cell, Table
 from lora_ens.seeds import stream
@@ -21,7 +21,10 @@ def check(rows: Sequence[Row], splits: int) -> Table:
     halves = [stream("guarantee", n).permutation(len(names))[groups] < len(names) / 2 for n in range(splits)]
     table: list[list[Cell]] = []
     for rate in ERROR_RATES:
-        found = [lowest_safe_score(scores[half], right[half], rate, PROBABILITY) for half in halves]
+        found = [
+            lowest_safe_score(Outcomes(scores, right, groups).only(half), rate, PROBABILITY)
+            for half in halves
+        ]
         accepted = np.array([scores >= (np.inf if value is None else value) for value in found])
         others = accepted & ~np.array(halves)
         failures = [np.mean(own @ (1 - right) > rate * own.sum(axis=1)) for own in (accepted, others)]

@@ -9,7 +9,7 @@ from lora_ens.benchmark.rows import Evaluation
 from lora_ens.benchmark.statistics import Sides, Statistic, average, calibrated, paper_estimators, ranking
 from lora_ens.errors import LoraEnsError
 from lora_ens.examples import grouped
-from lora_ens.metrics import Estimate, aurc, auroc, brier, ece, mean, prr
+from lora_ens.metrics import Estimate, aurc, auroc, brier, centred_ece, mean, prr
 from lora_ens.report.table import Cell, Table
 
 SIDES = ["ensemble", "single", "difference"]
@@ -40,7 +40,7 @@ def overview(evaluation: Evaluation) -> Iterator[Table]:
         rows.append(
             [
                 "ECE of the choice's probability",
-                Estimate.of(answers.rate(ece, answers.values("choice_probability"))),
+                Estimate.of(answers.rate(centred_ece, answers.values("choice_probability"))),
             ]
         )
     if sides.rows[0].chosen.abstain is not None:
@@ -66,7 +66,7 @@ def _headline_statistics(evaluation: Evaluation) -> dict[str, Statistic]:
         "AUROC of confidence": ranking(auroc, "confidence"),
         "AURC of confidence": ranking(aurc, "confidence"),
         "PRR of confidence": ranking(prr, "confidence"),
-        "ECE of confidence": calibrated(ece, "confidence"),
+        "ECE of confidence": calibrated(centred_ece, "confidence"),
         "Brier of confidence": calibrated(brier, "confidence"),
     }
 
@@ -109,7 +109,7 @@ def _by_measure(sides: Sides) -> Iterator[Table]:
         ("AUROC", auroc, ranking, ranked),
         ("AURC", aurc, ranking, ranked),
         ("PRR", prr, ranking, ranked),
-        ("ECE", ece, calibrated, folded),
+        ("ECE", centred_ece, calibrated, folded),
         ("Brier", brier, calibrated, folded),
     ]:
         rows: list[list[Cell]] = [[name, *sides.both(statistic(metric, name))] for name in _scores(sides)]

@@ -47,5 +47,5 @@ def train_task(source: Source, run: TrainRun, adapter: AdapterSettings, training
     out = Path(run.out or Path("adapters", source.task))
     named = replace(source, data=PREFIX + run.copy_of) if run.copy_of else source
     options = {"validation": task.calibration or None, "source": asdict(named), **asdict(training)}
-    train_into(out, run.overwrite, make, task.training, **options)
+    train_into(out, run.overwrite, make, task.training, (replace(run, overwrite=False), adapter), **options)
     return out

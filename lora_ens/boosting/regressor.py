@@ -213,7 +213,8 @@ class UncertaintyBoostingRegressor(RegressorMixin, BaseEstimator):
 def _without_identifiers(
     modalities: dict[str, list[int]], learners: Mapping[str, Learner], frame: pd.DataFrame
 ) -> dict[str, list[int]]:
-    kept, names = {}, {}
+    kept: dict[str, list[int]] = {}
+    names: dict[int, Any] = {}
     for name, columns in modalities.items():
         tabular = name_of(learners[name]) in TABLE_LEARNERS
         found = {n: frame.columns[n] for n in columns if tabular and is_identifier(frame.iloc[:, n])}

@@ -57,6 +57,7 @@ def main(
     threshold = ensemble.threshold
     record = {
         "out": str(out),
-        "threshold": threshold and {k: v for k, v in asdict(threshold).items() if k != "conditions"},
+        "threshold": threshold
+        and {k: v for k, v in asdict(threshold).items() if k not in ("conditions", "max_new_tokens")},
     }
     output.show(record, threshold.promise if threshold else "Confidence is calibrated.", f"Saved in {out}.")

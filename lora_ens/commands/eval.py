@@ -42,7 +42,9 @@ def _language(
     from lora_ens.benchmark.publish import publish
     from lora_ens.report.table import rendered
 
-    evaluation = evaluate_examples(ensemble, ensemble.untrained(examples), Path(plan.data).name, settings)
+    evaluation = evaluate_examples(
+        ensemble, ensemble.untrained(examples, **settings), Path(plan.data).name, settings
+    )
     if prints():
         evaluation.write(out)
         tables = list(summary.overview(evaluation))

@@ -99,6 +99,8 @@ def _answer(plan: Predict, columns: Columns, settings: dict[str, Any], loading: 
         ensemble.check(chunk, 1 + number * size, **settings)
     if not scoring and (why := ensemble.why_no_confidence(**settings)):
         logger.warning("There will be no confidence. %s", why)
+    if not scoring and ensemble.threshold and (why := ensemble.why_no_abstention(**settings)):
+        logger.warning("No row will abstain. %s", why)
     journal = Journal(out, f"{ensemble.identity(**settings)} {content.hexdigest()}")
 
     def begin() -> int:

@@ -81,6 +81,9 @@ def main(plan: Serve, answering: AnswerSettings, loading: Loading) -> None:
             f"Cannot listen on {plan.host}:{plan.port}: {error.strerror}. Pass another --port."
         ) from error
 
+    # asyncio sets this only on sockets of its own making. Without it, a kept-alive reply waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
     import uvicorn
 
     from lora_ens.server.app import create_app

@@ -1,7 +1,7 @@
 """`lora-ens train`."""
 
 import shlex
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,7 +30,8 @@ class Train(Settings):
         choices: The only answers allowed, for classification: such as yes,no, or auto for those in the table.
         validation: What to calibrate on: auto, a share of the examples, a table, or none.
         log_with: Accelerate's trackers, such as tensorboard.
-        push_to_hub: A Hub repository to upload the ensemble to. A new one is private.
+        push_to_hub: A Hub repository to upload the ensemble to.
+        private: Keep that repository private. One that is public already is then refused.
     """
 
     data: str
@@ -46,6 +47,7 @@ class Train(Settings):
     validation: float | str = "auto"
     log_with: list[str] | None = None
     push_to_hub: str | None = None
+    private: bool = True
 
 
 def main(
@@ -84,7 +86,8 @@ def main(
         "log_with": plan.log_with,
         **asdict(training),
     }
-    ensemble = train_into(out, plan.overwrite, make, examples, source={"data": plan.data}, **options)
+    asked = replace(plan, overwrite=False), adapter
+    ensemble = train_into(out, plan.overwrite, make, examples, asked, source={"data": plan.data}, **options)
     why = ensemble.why_no_confidence()
     record = {
         "out": str(out),
@@ -97,6 +100,6 @@ def main(
         f'  lora-ens ask {shlex.quote(str(out))} "a prompt"',
     ]
     if plan.push_to_hub:
-        record["address"] = ensemble.push_to_hub(plan.push_to_hub)
+        record["address"] = ensemble.push_to_hub(plan.push_to_hub, private=plan.private)
         lines.insert(0, f"Pushed to {record['address']}.")
     output.show(record, *lines)

@@ -97,7 +97,9 @@ class Answering:
                 for index, found in evidence.items()
             }
 
-    def choose(self, prompts: Sequence[Prompt], choices: Sequence[str]) -> Iterator[dict[int, Prediction]]:
+    def choose(
+        self, prompts: Sequence[Prompt], choices: Sequence[str], trained: bool
+    ) -> Iterator[dict[int, Prediction]]:
         """Score every choice after each prompt. They share the prompt's nodes, so it is read once."""
         answers, count = self.encoder.answers(choices), len(choices)
         waiting: dict[int, dict[int, Evidence]] = {}
@@ -113,7 +115,8 @@ class Answering:
                 )
             whole = {index: waiting.pop(index) for index in list(waiting) if len(waiting[index]) == count}
             yield {
-                index: among(choices, [own[n] for n in range(count)], record) for index, own in whole.items()
+                index: among(choices, [own[n] for n in range(count)], record, answers if trained else None)
+                for index, own in whole.items()
             }
 
     def _room(self, prompt: Prompt) -> int:

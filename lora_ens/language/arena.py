@@ -52,5 +52,5 @@ class Arena:
 
 
 def _attended(lane: Lane) -> list[int]:
-    nodes = reduce(or_, lane.ancestors[lane.read :], 0)
-    return [address for node, address in enumerate(lane.addresses) if nodes >> node & 1]
+    nodes = reduce(or_, map(lane.ancestors, lane.unread), 0)
+    return [address for address, bit in zip(lane.addresses, f"{nodes:b}"[::-1]) if bit == "1"]

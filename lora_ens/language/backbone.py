@@ -19,6 +19,7 @@ from lora_ens.errors import LoraEnsError
 from lora_ens.language import architecture, processes
 from lora_ens.language.attention import Layout
 from lora_ens.language.discarding import discard, trim_heap
+from lora_ens.language.fingerprint import difference
 from lora_ens.language.gelu import Gelu
 from lora_ens.language.head import Head
 from lora_ens.language.layer import StackedLinear
@@ -32,9 +33,12 @@ MOVED_ROWS = 4096
 class Backbone:
     """Loaded once, on Accelerate's device. `weights` is the precision of the blocks' linear layers."""
 
-    def __init__(self, name: str | os.PathLike[str], weights: Precision = "fp32") -> None:
+    def __init__(
+        self, name: str | os.PathLike[str], weights: Precision = "fp32", revision: str | None = None
+    ) -> None:
         require_one_of("precision", weights, get_args(Precision))
         self.name, self.weights = _full_name(name), weights
+        self.revision = revision
         accelerator = processes.accelerator()
         self.device: torch.device = accelerator.device
         self.paged = self.device.type != "cpu"  # which layout attention takes
@@ -47,8 +51,8 @@ class Backbone:
         self.precision: str = arithmetic if weights == "fp32" else f"{weights} weights"
 
         # Weights that will be packed stay as their file has them until then, mapped and not copied.
-        self.tokenizer, model = architecture.load(self.name, torch.float32 if weights == "fp32" else "auto")
-        self.fingerprint = architecture.fingerprint(model)
+        dtype = torch.float32 if weights == "fp32" else "auto"
+        self.tokenizer, model, self.fingerprint = architecture.load(self.name, dtype, revision)
         self.positions = architecture.positions(model.config)
         self.cache_shape = architecture.cache_shape(model.config)
         self.is_conv1d = any(isinstance(module, Conv1D) for module in model.modules())
@@ -67,12 +71,19 @@ class Backbone:
         blocks[-1].mlp = WantedOnly(blocks[-1].get_submodule("mlp"))
         for number, block in enumerate(blocks):
             block.forward = partial(run_block, number, block.forward)
-        _loaded[self.name, weights] = self
+        _loaded[self.name, weights, revision] = self
+
+    def __deepcopy__(self, _: Any) -> "Backbone":
+        return self  # it never changes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Packed weights suit only this machine, so a copy in another process loads its own."""
+        return _reloaded, (self.name, self.weights, self.revision, self.fingerprint)
 
     def require_same(self, fingerprint: str, name: str, trained: object) -> None:
-        if fingerprint != self.fingerprint:
+        if what := difference(fingerprint, self.fingerprint):
             raise LoraEnsError(
-                f"{trained} was trained on the backbone {name!r}, and the weights of {self.name!r} "
+                f"{trained} was trained on the backbone {name!r}, and the {what} of {self.name!r} "
                 "differ from those it had. Use the backbone that it was trained on."
             )
 
@@ -123,12 +134,18 @@ def _move(weight: Tensor, target: Tensor) -> Tensor:
     return target
 
 
-_loaded: WeakValueDictionary[tuple[str, str], Backbone] = WeakValueDictionary()
+_loaded: WeakValueDictionary[tuple[str, str, str | None], Backbone] = WeakValueDictionary()
 
 
-def shared_backbone(name: str, weights: Precision = "fp32") -> Backbone:
+def shared_backbone(name: str, weights: Precision = "fp32", revision: str | None = None) -> Backbone:
     """The backbone that is already loaded under this name, if there is one."""
-    return _loaded.get((_full_name(name), weights)) or Backbone(name, weights)
+    return _loaded.get((_full_name(name), weights, revision)) or Backbone(name, weights, revision)
+
+
+def _reloaded(name: str, weights: Precision, revision: str | None, fingerprint: str) -> Backbone:
+    backbone = shared_backbone(name, weights, revision)
+    backbone.require_same(fingerprint, name, "The copied ensemble")
+    return backbone
 
 
 _sharing = ContextVar("sharing", default=False)
@@ -144,8 +161,8 @@ def sharing_backbones() -> Iterator[None]:
         _sharing.reset(token)
 
 
-def load_backbone(name: str | os.PathLike[str], weights: Precision) -> Backbone:
-    return shared_backbone(str(name), weights) if _sharing.get() else Backbone(name, weights)
+def load_backbone(name: str | os.PathLike[str], weights: Precision, revision: str | None) -> Backbone:
+    return (shared_backbone if _sharing.get() else Backbone)(str(name), weights, revision)
 
 
 def _full_name(name: str | os.PathLike[str]) -> str:

@@ -1,47 +1,48 @@
 """Answering from fixed choices."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import log_softmax, softmax
 
-from lora_ens.config import AnswerSettings
-from lora_ens.errors import LoraEnsError, listed
-from lora_ens.examples import Example, grouped
-from lora_ens.matching import Same, is_right
+from lora_ens.examples import grouped
+from lora_ens.language.tree import Tokens
 from lora_ens.prediction import Prediction
-from lora_ens.uncertainty import Evidence
-
-logger = logging.getLogger(__name__)
+from lora_ens.uncertainty import Array, Evidence
 
 
-def choices_for(
-    examples: Sequence[Example], wish: Any, saved: list[str] | None, same: Same
-) -> list[str] | None:
-    """The choices that an ensemble has after training on these examples."""
-    if isinstance(wish, str) and wish == "auto":
-        wish = sorted({*(saved or ()), *(example.answers[0].strip() for example in examples)})
-        for alike in grouped(wish, str.casefold):
-            if len(alike) > 1:
-                logger.warning("%s differ only in case, and will be separate choices.", listed(alike))
-    choices = saved if wish is None else AnswerSettings(choices=wish).choices or None
-    for number, example in enumerate(examples if choices else (), 1):
-        if not is_right(same, example.answers[0], choices or ()):
-            raise LoraEnsError(
-                f"Example {number}'s answer {example.answers[0]!r} is not among the choices. "
-                "Correct it, or set choices to auto to add it."
-            )
-    return choices
+def _by_branches(answers: Sequence[Tokens], scored: Sequence[Evidence]) -> Array:
+    """[choices, members] log-probabilities under constrained decoding.
+
+    Each token competes only with those that other choices have at its place, so a token that is the only
+    way on costs nothing, and a long choice is no less likely than a short one.
+    """
+    totals, forks = np.zeros((len(answers), len(scored[0].logprobs))), [(0, list(range(len(answers))))]
+    while forks:
+        depth, sharing = forks.pop()
+        branches = grouped(sharing, {n: answers[n][depth] for n in sharing}.get)
+        for branch, own in zip(
+            branches, log_softmax([scored[n].logprobs[:, depth] for n, *_ in branches], axis=0)
+        ):
+            totals[branch] += own
+            if len(branch) > 1 and depth + 1 < len(answers[branch[0]]):
+                forks.append((depth + 1, branch))
+    return totals
 
 
 def among(
-    choices: Sequence[str], scored: Sequence[Evidence], record: Callable[[int, Evidence], Prediction]
+    choices: Sequence[str],
+    scored: Sequence[Evidence],
+    record: Callable[[int, Evidence], Prediction],
+    classes: Sequence[Tokens] | None,
 ) -> Prediction:
-    """Each member's probabilities are normalised over the choices, then averaged. The likeliest wins."""
-    by_member = softmax([evidence.answer_logprobs for evidence in scored], axis=0).T
+    """Each member's probabilities are normalised over the choices, then averaged. The likeliest wins.
+
+    `classes` are the choices' tokens, if the members were trained on them.
+    """
+    logprobs = _by_branches(classes, scored) if classes else [evidence.answer_logprobs for evidence in scored]
+    by_member = softmax(logprobs, axis=0).T
     picks, mean = by_member.argmax(axis=1), by_member.mean(axis=0)
 
     def picked(choice: int, evidence: Evidence, shares: np.ndarray) -> Prediction:

@@ -25,11 +25,10 @@ from lora_ens.config import (
 )
 from lora_ens.errors import LoraEnsError
 from lora_ens.examples import Example, as_text, read_examples
-from lora_ens.language import fitting, processes, storage, trust
+from lora_ens.language import classes, fitting, opening, processes, storage, trust
 from lora_ens.language.answering import Answering
-from lora_ens.language.backbone import Backbone, load_backbone, shared_backbone
-from lora_ens.language.choosing import choices_for
-from lora_ens.language.gathering import gather
+from lora_ens.language.backbone import Backbone
+from lora_ens.language.gathering import as_typed, gather
 from lora_ens.language.manifest import Manifest
 from lora_ens.language.member import Member
 from lora_ens.language.pushing import push
@@ -72,11 +71,11 @@ class LoraEnsemble:
         adapter = AdapterSettings().updated(**settings)
         matcher(match)
         self.match = match
-        backbone = _loaded(backbone, precision, adapter.default_precision)
+        backbone = opening.backbone_for(backbone, precision, adapter.default_precision)
         self._roster = Roster(
             backbone, [Member.fresh(f"seed-{seed + n}", backbone, adapter) for n in range(members)]
         )
-        template = Template.for_chat(backbone.tokenizer) if adapter.chat else Template()
+        template = Template.for_tokenizer(backbone.tokenizer, adapter.chat)
         self._manifest = Manifest(backbone.name, template=template, adapter=adapter)
 
     @classmethod
@@ -94,7 +93,7 @@ class LoraEnsemble:
         `backbone` says where the backbone is now, or shares a loaded one. `match` and `precision` replace
         the saved ones. `revision` is that of a Hub repository.
         """
-        manifest, members = storage.load(sharing.local_folder(path, revision))
+        manifest, members = storage.load(folder := sharing.local_folder(path, revision))
         if match is None:
             if isinstance(manifest.match, dict):
                 name = manifest.match.get("function")
@@ -103,16 +102,9 @@ class LoraEnsemble:
                 )
             match = manifest.match
         matcher(match)
-        if backbone is None and not manifest.backbone:
-            raise LoraEnsError(f"The adapters in {path} name no backbone. Pass it as backbone=.")
-        loaded = _loaded(backbone or manifest.backbone, precision, manifest.precision)
-        if manifest.fingerprint:
-            loaded.require_same(manifest.fingerprint, manifest.backbone, path)
-        elif backbone is None:
-            for member in members:
-                member.require_made_for([manifest.backbone])
         ensemble = cls.__new__(cls)
-        ensemble.match, ensemble._roster, ensemble._manifest = match, Roster(loaded, members), manifest
+        ensemble._roster = opening.roster_for(folder, manifest, members, backbone, precision)
+        ensemble.match, ensemble._manifest = match, manifest
         return ensemble
 
     def save_pretrained(self, path: PathLike) -> None:
@@ -120,7 +112,7 @@ class LoraEnsemble:
         processes.on_main(lambda: storage.save(Path(path), self._saved(), self._roster.members))
 
     def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
-        """Upload the ensemble with a model card, and without the path of its data. Return its address."""
+        """Upload the ensemble with a model card, and without any local path. Return its address."""
         shown = trust.in_force(self._saved(), self._conditions({}))
         return processes.on_main(
             lambda: push(self._saved(), shown, self._roster.members, repo_id, private, token)
@@ -140,9 +132,10 @@ class LoraEnsemble:
 
     @property
     def threshold(self) -> Threshold | None:
-        """What `calibrate` found for its `max_error`, unless the members have changed since."""
-        found = self._manifest.threshold
-        return found if found and found.conditions["members"] == self._roster.checksum else None
+        """What `calibrate` found for its `max_error`, unless members, precision or `match` have changed."""
+        found, now = self._manifest.threshold, self._conditions({})
+        lapsed = found and {"members", "precision", "match"} & {*trust.changed(found.conditions, now)}
+        return None if lapsed else found
 
     def require_room(self, path: PathLike) -> None:
         """Raise now what `save_pretrained(path)` would raise after a long `fit`."""
@@ -150,11 +143,14 @@ class LoraEnsemble:
 
     def add_member(self, path: PathLike, name: str | None = None) -> None:
         """Add the PEFT adapter in `path`, under its folder's name unless another is given."""
-        self._roster = self._roster.added(Path(path), name)
+        name = name or Path(path).resolve().name
+        member, seen = opening.newcomer(Path(path), name, self._roster, self._manifest)
+        self._roster, self._manifest = self._roster.added(member), replace(self._manifest, seen=seen)
 
     def replace_member(self, name: str, path: PathLike) -> None:
         """Put the PEFT adapter in `path` in the place, and under the name, of a member."""
-        self._roster = self._roster.replaced(name, Path(path))
+        member, seen = opening.newcomer(Path(path), name, self._roster, self._manifest)
+        self._roster, self._manifest = self._roster.updated([member]), replace(self._manifest, seen=seen)
 
     def remove_member(self, name: str) -> None:
         self._roster = self._roster.without(name)
@@ -192,7 +188,8 @@ class LoraEnsemble:
         """
         train = TrainSettings().updated(**settings)
         given = read_examples(examples, labelled=True)
-        labels = choices_for(given, choices, self._manifest.choices, matcher(self.match))
+        if labels := classes.choices_for(given, choices, self._manifest.choices, matcher(self.match)):
+            given = classes.as_choices(given, labels, matcher(self.match))
         source = source or ({"data": str(examples)} if isinstance(examples, str | os.PathLike) else None)
         manifest = replace(self._manifest, choices=labels, source=source)
         with processes.tracked(log_with, asdict(train)) as accelerator:
@@ -220,25 +217,22 @@ class LoraEnsemble:
         require_number("probability", probability, 0.5, 0.9999)
         if max_error is not None:
             require_number("max_error", max_error, 1e-4, 0.99)
-        given = self.untrained(examples)
-        learning = (
-            self._manifest,
-            given,
-            partial(self._predict, settings),
-            matcher(self.match),
-            self._conditions(settings),
-        )
+        given, chosen = read_examples(examples, labelled=True), self._answer_settings(settings)
+        fresh, predict = self.untrained(given, **settings), partial(self._predict, settings)
+        learning = self._manifest, fresh, predict, matcher(self.match), self._conditions(settings)
         if max_error is None:
-            chosen = self._answer_settings(settings)
             may_choose = not (chosen.choose or chosen.choices or chosen.sampling_temperature)
             self._manifest = trust.calibrated(*learning, may_choose)
         else:
-            self._manifest = trust.with_threshold(*learning, float(max_error), float(probability))
+            goal = trust.Goal(float(max_error), float(probability), chosen.max_new_tokens)
+            self._manifest = trust.with_threshold(*learning, given, goal)
         return self
 
-    def untrained(self, examples: Any) -> list[Example]:
+    def untrained(self, examples: Any, **settings: Any) -> list[Example]:
         """Those of these labelled examples that the members were not trained on."""
-        return trust.untrained(read_examples(examples, labelled=True), self._manifest)
+        given, choices = read_examples(examples, labelled=True), self._answer_settings(settings).choices
+        classes.warn_of_labels(given, choices, self._manifest.classes, matcher(self.match))
+        return trust.untrained(given, self._manifest)
 
     def calibrated_on(self, examples: Sequence[Example]) -> int:
         """How many of these `confidence` was learned from."""
@@ -249,11 +243,15 @@ class LoraEnsemble:
         """Why `predict` with these settings gives no confidence; None if it gives one."""
         return trust.why_no_confidence(self._manifest, self._conditions(settings), settings.get("choose"))
 
+    def why_no_abstention(self, **settings: Any) -> str | None:
+        """Why `predict` with these settings leaves `abstain` None; None if a threshold applies."""
+        return trust.why_no_threshold(self._manifest, self._conditions(settings))
+
     def predict(self, prompts: Any, **settings: Any) -> list[Prediction]:
         """Answer a list of strings, or of dicts with prompt and context. `settings`: see `AnswerSettings`."""
         now, examples = self._conditions(settings), read_examples(prompts, labelled=False)
         predictions = self._predict(settings, examples, trust.chooser_for(self._manifest, now))
-        return trust.with_trust(predictions, examples, self._manifest, now)
+        return as_typed(trust.with_trust(predictions, examples, self._manifest, now), examples)
 
     def _predict(
         self, settings: dict[str, Any], examples: Sequence[Example], chooser: Calibrator | None
@@ -263,7 +261,9 @@ class LoraEnsemble:
 
         def work(own: list[int]) -> Any:
             part = [encoded[index] for index in own]
-            return answering.choose(part, choices) if choices else answering.predict(part, same, chooser)
+            if not choices:
+                return answering.predict(part, same, chooser)
+            return answering.choose(part, choices, classes.are_trained(choices, self._manifest.classes))
 
         return gather("Answering", encoded, answering.encoder.excerpts, work)
 
@@ -284,7 +284,7 @@ class LoraEnsemble:
         def work(own: list[int]) -> Any:
             return answering.score([encoded[index] for index in own], [tokens[index] for index in own])
 
-        return gather("Scoring", encoded, answering.encoder.excerpts, work)
+        return as_typed(gather("Scoring", encoded, answering.encoder.excerpts, work), given)
 
     def select(self, prompts: Any, k: int, **settings: Any) -> list[int]:
         """The indices of up to k prompts most worth labelling: the least trusted, without near-duplicates."""
@@ -319,6 +319,7 @@ class LoraEnsemble:
             self._manifest,
             backbone=self.backbone.name,
             fingerprint=self.backbone.fingerprint,
+            revision=self.backbone.revision,
             precision=self.backbone.weights,
             members={member.name: member.checksum for member in self._roster.members},
             match=describe(self.match),
@@ -341,10 +342,3 @@ class LoraEnsemble:
     def _conditions(self, given: dict[str, Any]) -> trust.Conditions:
         settings, members = self._answer_settings(given), self._roster.checksum
         return trust.conditions(self._manifest, members, self.backbone.precision, self.match, settings)
-
-
-def _loaded(backbone: PathLike | Backbone, precision: Precision | None, default: Precision) -> Backbone:
-    weights = precision or default
-    if not isinstance(backbone, Backbone):
-        return load_backbone(backbone, weights)
-    return backbone if precision in (None, backbone.weights) else shared_backbone(backbone.name, weights)

@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lora_ens.config import TrainSettings
-from lora_ens.examples import Example, split_validation
-from lora_ens.language import pace, processes
+from lora_ens.examples import Example
+from lora_ens.language import classes, pace, processes
 from lora_ens.language.manifest import Manifest
 from lora_ens.language.roster import Roster
 from lora_ens.language.schedule import Schedule
 from lora_ens.language.template import Encoder
 from lora_ens.language.training import Trainer
 from lora_ens.seen import remember, unseen
+from lora_ens.splitting import split_validation
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ def train(
         logger.warning(
             "%d contexts are too long; each prompt gets the part that matches it best.", len(encoder.excerpts)
         )
-    kept, held_out = split_validation(examples, validation, set(unseen(examples, manifest.seen)))
+    kept, held_out, why_none = split_validation(examples, validation, set(unseen(examples, manifest.seen)))
     encoder.prompts(held_out)
     prompts, answers = [prompts[n] for n in kept], [answers[n] for n in kept]
 
@@ -82,9 +83,12 @@ def train(
         training=settings,
         run=trainer.identity,
         seen=remember((examples[n] for n in kept), manifest.seen),
+        classes=classes.trained_classes(
+            [examples[n] for n in kept], manifest.classes, bool(manifest.choices)
+        ),
         calibration=None,
         threshold=None,
-        why_uncalibrated="fit had no validation examples, or too few to set some aside.",
+        why_uncalibrated=why_none,
     )
     return Fitted(
         roster.updated([m.halved() if manifest.adapter.half else m for m in trained]), manifest, held_out

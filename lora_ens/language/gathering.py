@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from lora_ens.examples import Example
 from lora_ens.language import processes
 from lora_ens.language.template import Prompt
 from lora_ens.prediction import Prediction
@@ -31,3 +32,13 @@ def gather(
         done = {n: Prediction.from_dict(record) for share in shares for n, record in json.loads(share)}
     done |= {index: replace(done[index], excerpt=span) for index, span in excerpts.items()}
     return [done[index] for index in range(len(prompts))]
+
+
+def as_typed(predictions: Sequence[Prediction], examples: Sequence[Example]) -> list[Prediction]:
+    """With each excerpt's place in the context as the user gave it."""
+    return [
+        replace(p, excerpt=(own.typed_offset(p.excerpt[0]), own.typed_offset(p.excerpt[1])))
+        if p.excerpt
+        else p
+        for p, own in zip(predictions, examples)
+    ]

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.linalg import vecdot
 
+from lora_ens.language.preemption import pause
 from lora_ens.language.product import product
 
 # 13 MB of logits a product: enough rows for most of its speed. Larger blocks leave larger holes in the heap.
@@ -46,6 +47,7 @@ def _logprobs(head: Head, states: Tensor, multiple: int = 1) -> Iterator[tuple[s
     """[rows, hidden] -> some rows at a time, in a `multiple`, with their [rows, vocabulary]."""
     start = 0
     for chunk in states.split(_rows(head, PRODUCT_LOGITS, multiple)):
+        pause()
         logits = product(chunk, head.weight)
         logits[:, head.vocabulary :] = -torch.inf
         for piece in logits.split(_rows(head, PIECE_LOGITS, multiple)):

@@ -6,20 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from lora_ens.errors import LoraEnsError
-from lora_ens.files import locked
+from lora_ens.files import locked, replacing
 from lora_ens.language import processes, storage
 from lora_ens.language.checkpoint import run_of
 from lora_ens.language.ensemble import LoraEnsemble
+from lora_ens.seeds import digest
 from lora_ens.sharing import BOOSTING_MODEL
 
 CHECKPOINT = "checkpoint.safetensors"
+SAVING = ".request"  # while a trained ensemble is saved, a hash of what was asked for
 
 
 def train_into(
-    out: Path, overwrite: bool, make: Callable[[], LoraEnsemble], examples: Any, **options: Any
+    out: Path, overwrite: bool, make: Callable[[], LoraEnsemble], examples: Any, plan: object, **options: Any
 ) -> LoraEnsemble:
-    """Fit what `make` gives, with a checkpoint in `out`, and save it there."""
-    checkpoint = out / CHECKPOINT
+    """Fit what `make` gives, with a checkpoint in `out`, and save it there. `plan` is what `make` reads."""
+    checkpoint, saving = out / CHECKPOINT, out / SAVING
+    request = digest(*map(repr, (plan, options, *examples)))
 
     def begin() -> bool:
         """Whether there is training left to do."""
@@ -32,7 +35,9 @@ def train_into(
         saved_since = checkpoint.exists() and storage.saved_at(out) >= checkpoint.stat().st_mtime_ns
         if saved_since and run_of(checkpoint) == storage.read_manifest(out).run:
             storage.finish_save(out)
-            return False
+            if saving.is_file() and saving.read_text() == request:
+                return False
+            finish()  # it was another request's
         if not overwrite:
             raise LoraEnsError(
                 f"{out} already holds a finished ensemble. To replace it, pass --overwrite "
@@ -40,12 +45,22 @@ def train_into(
             )
         return True
 
+    def note_request() -> None:
+        with replacing(saving) as partial:
+            partial.write_text(request)
+
+    def finish() -> None:
+        checkpoint.unlink()
+        saving.unlink(missing_ok=True)
+
     with ExitStack() as held:
         if processes.on_main(begin):
             ensemble = make()
             ensemble.require_room(out)
-            ensemble.fit(examples, checkpoint=checkpoint, **options).save_pretrained(out)
+            ensemble.fit(examples, checkpoint=checkpoint, **options)
+            processes.on_main(note_request)
+            ensemble.save_pretrained(out)
         else:
             ensemble = LoraEnsemble.from_pretrained(out)
-        processes.on_main(checkpoint.unlink)
+        processes.on_main(finish)
     return ensemble

@@ -12,8 +12,8 @@ from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.language.template import Template
 
 MANIFEST = "ensemble.json"
-FORMAT_VERSION = 3
-READABLE_VERSIONS = (1, 2, 3)  # 2 only adds keys, which have defaults; in 3, calibrators may name cues
+FORMAT_VERSION = 4
+READABLE_VERSIONS = (1, 2, 3, 4)  # each only adds keys, whose defaults keep an older ensemble's results
 MIN_DEFAULT_NEW_TOKENS = 32
 
 
@@ -35,6 +35,8 @@ class Manifest:
     choices: list[str] | None = None
     run: str | None = None  # identifies the last fit, as its checkpoint does
     seen: str = ""  # hashes of the training examples
+    classes: list[str] = field(default_factory=list)  # hashes of their answers, if those are few
+    revision: str | None = None  # of the backbone
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n")

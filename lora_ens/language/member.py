@@ -55,6 +55,11 @@ class Member:
     def __post_init__(self) -> None:
         require_folder_name(self.name)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The weights may be views of all members' stack, which would be copied for each."""
+        weights = {layer: (a.clone(), b.clone()) for layer, (a, b) in self.weights.items()}
+        return Member, (self.name, self.config, weights)
+
     @classmethod
     def fresh(cls, name: str, backbone: Backbone, settings: AdapterSettings) -> "Member":
         endings = settings.target_modules or sorted({layer.rpartition(".")[2] for layer in backbone.layers})
@@ -75,6 +80,8 @@ class Member:
             "fan_in_fan_out": backbone.is_conv1d,
             "inference_mode": True,
         }
+        if backbone.revision:
+            config["revision"] = backbone.revision
         if (blocks := settings.adapted_blocks(backbone.cache_shape[0])).start:
             config["layers_to_transform"] = list(blocks)
         generator = torch.Generator().manual_seed(seed_for(name, "initialisation"))
@@ -114,6 +121,11 @@ class Member:
         return self.config.get("base_model_name_or_path") or ""
 
     @property
+    def revision(self) -> str | None:
+        """Of its backbone."""
+        return self.config.get("revision") or None
+
+    @property
     def invocation(self) -> Tokens | None:
         return tuple(self.config.get("alora_invocation_tokens") or ()) or None
 
@@ -130,7 +142,7 @@ class Member:
         alpha = self._option(layer, "lora_alpha", "alpha_pattern")
         return alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
 
-    def require_made_for(self, backbones: Sequence[str]) -> None:
+    def require_made_for(self, backbones: Sequence[str], revision: str | None) -> None:
         """Compare last parts of names: "gpt2" and "openai-community/gpt2" are one model."""
         if self.backbone_name and Path(self.backbone_name).name not in [
             Path(name).name for name in backbones
@@ -138,6 +150,11 @@ class Member:
             raise LoraEnsError(
                 f"Member {self.name!r} was trained on the backbone {self.backbone_name!r}, not on "
                 f"{backbones[0]!r}. If they are one model, correct base_model_name_or_path in its {CONFIG}."
+            )
+        if (self.revision or "main") != (revision or "main"):
+            raise LoraEnsError(
+                f"Member {self.name!r} was trained on revision {self.revision or 'main'!r} of its backbone, "
+                f"and the others on {revision or 'main'!r}."
             )
 
     def require_fit(self, backbone: Backbone) -> None:

@@ -22,7 +22,7 @@ def has_bf16_products() -> bool:
 
 def halves_products(precision: Precision, device: torch.device) -> bool:
     """Whether a CPU multiplies such weights in bf16."""
-    return precision == "bf16" and uses_onednn(device) and has_bf16_products()
+    return precision == "bf16" and uses_onednn(device, torch.bfloat16) and has_bf16_products()
 
 
 def pack_weight(weight: Tensor, precision: Precision, arithmetic: torch.dtype) -> Weight:
@@ -50,7 +50,7 @@ def pack_weight(weight: Tensor, precision: Precision, arithmetic: torch.dtype) -
 
 
 def _ready(weight: Tensor) -> Weight:
-    if uses_onednn(weight.device):  # in its own layout, which it would otherwise make at each call
+    if uses_onednn(weight.device, weight.dtype):  # in its layout, which it would otherwise make at each call
         # On the heap, the passing copies would leave holes of a third of the model's size.
         passing = torch.frombuffer(mmap.mmap(-1, weight.nbytes), dtype=weight.dtype).view(weight.shape)
         weight = torch.ops.mkldnn._reorder_linear_weight(passing.copy_(weight), TYPICAL_ROWS)

@@ -10,10 +10,12 @@ from itertools import count
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lora_ens.language.batching import pack
+from lora_ens.language.long import Long, are_long
 from lora_ens.language.tree import Lane, Tree
 
 ROW_BITS = 32  # a node's address is its page's number, then its row in that page
@@ -35,15 +37,27 @@ class Pages:
         earlier |= {n: page for tree in trees for n, page in tree.pages.items()}
         numbers = sorted(earlier)
         self.earlier = [earlier[n] for n in numbers]
-        offsets = np.cumsum([0, *(len(page[0]) for page in self.earlier)])
-
-        groups = []
+        self._numbers, self._offsets = numbers, np.cumsum([0, *(len(page[0]) for page in self.earlier)])
         for tree in trees:
             tree.pages[number] = self.own
+        for lane, start in starts.items():
+            first = number << ROW_BITS | start
+            lane.addresses += range(first, first + len(lane.unread))
+        self.long = Long(trees, starts) if are_long(trees) else None
+        if not self.long:
+            self._plan(trees, starts, number, device)
+
+    def _sources(self, addresses: ArrayLike) -> NDArray[np.int64]:
+        """Their rows in all pages joined."""
+        pages, within = np.divmod(addresses, 1 << ROW_BITS)
+        return self._offsets[np.searchsorted(self._numbers, pages)] + within
+
+    def _plan(
+        self, trees: Sequence[Tree], starts: Mapping[Lane, int], number: int, device: torch.device
+    ) -> None:
+        groups = []
+        for tree in trees:
             shown = [pair for pair in zip(tree.lanes.values(), tree.visibility()) if pair[0].unread]
-            for lane, _ in shown:
-                first = number << ROW_BITS | starts[lane]
-                lane.addresses += range(first, first + len(lane.unread))
             # Lanes of a group share one copy of the context, but each pays for the others' keys.
             limit = max(MIN_GROUP_KEYS, 2 * tree.start)
             groups += [(tree, own) for own in pack(shown, lambda pair: len(pair[0].tokens), limit)]
@@ -68,8 +82,7 @@ class Pages:
 
         queries = np.zeros((len(groups), width), int)
         queries.flat[cells] = np.arange(len(cells))
-        pages, within = np.divmod(addresses, 1 << ROW_BITS)
-        sources = offsets[np.searchsorted(numbers, pages)] + within
+        sources = self._sources(addresses)
         self.queries, self.sources, self.cells, mask = (
             torch.from_numpy(array).to(device) for array in (queries.ravel(), sources.ravel(), cells, visible)
         )
@@ -77,9 +90,17 @@ class Pages:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """[tokens, heads, size] each -> the same for the output."""
-        groups = len(self.bias)
         self.own[layer] = torch.stack([key.to(value.dtype), value], dim=1)
-        held = torch.cat([page[layer] for page in (*self.earlier, self.own)]).index_select(0, self.sources)
+        held = torch.cat([page[layer] for page in (*self.earlier, self.own)])
+
+        def fetch(tree: Tree, addresses: list[int]) -> tuple[Tensor, ...]:
+            sources = self._sources([*(tree.context.lanes[0].addresses if tree.context else ()), *addresses])
+            return held[torch.from_numpy(sources).to(held.device)].permute(1, 2, 0, 3).unbind()
+
+        if self.long:
+            with sdpa_kernel(KERNELS):
+                return self.long.attend(query.to(value.dtype), fetch, scale)
+        held, groups = held.index_select(0, self.sources), len(self.bias)
         if query.shape[1] > key.shape[1]:
             held = held.repeat_interleave(query.shape[1] // key.shape[1], dim=2)
         key, value = held.unflatten(0, (groups, -1)).permute(2, 0, 3, 1, 4)

@@ -22,7 +22,9 @@ _threads_chosen = False
 def accelerator(**options: Any) -> Accelerator:
     several = int(os.environ.get("WORLD_SIZE", "1")) > 1
     # Without cpu=True, processes that have no GPU would each take themselves for the only one.
-    made = Accelerator(cpu=several and not torch.accelerator.is_available(), **options)
+    # Apple's GPU cannot be shared out between processes.
+    has_gpus = torch.accelerator.is_available() and not torch.backends.mps.is_available()
+    made = Accelerator(cpu=several and not has_gpus, **options)
     if "ACCELERATE_MIXED_PRECISION" in os.environ and torch.get_num_threads() == 1 and not _threads_chosen:
         use_threads(None)  # `accelerate launch` allows one thread unless it is told otherwise
     return made

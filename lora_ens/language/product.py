@@ -4,6 +4,7 @@ and at any size on AMD's CPUs."""
 import os
 import platform
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -16,14 +17,21 @@ for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_cache, "12")
 
 
-def uses_onednn(device: torch.device) -> bool:
-    return ONEDNN and device.type == "cpu"
+@cache
+def _onednn_takes(dtype: torch.dtype) -> bool:
+    """It has no code for half precision on a CPU with only AVX2."""
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
+    return not name or getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+
+
+def uses_onednn(device: torch.device, dtype: torch.dtype = torch.float32) -> bool:
+    return ONEDNN and device.type == "cpu" and _onednn_takes(dtype)
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """[rows, in] and [out, in] -> [rows, out], in the weight's type and with no gradient."""
     x, bias = x.to(weight.dtype), None if bias is None else bias.to(weight.dtype)
-    if uses_onednn(x.device):
+    if uses_onednn(x.device, x.dtype):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
 

@@ -1,9 +1,10 @@
-"""An ensemble as the Hub gets it: with a model card, and without the paths of its data."""
+"""An ensemble as the Hub gets it: with a model card, and without any local path."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from huggingface_hub import ModelCardData
 
@@ -11,6 +12,7 @@ from lora_ens import sharing
 from lora_ens.language import storage
 from lora_ens.language.manifest import Manifest
 from lora_ens.language.member import Member
+from lora_ens.seeds import digest
 from lora_ens.tables.hub import PREFIX
 
 PATHS = ("data", "trivia")  # among the keys of a manifest's source
@@ -25,17 +27,38 @@ def push(
     token: str | None,
 ) -> str:
     """The card describes `shown`: the manifest without any calibration that has lapsed."""
-    given = (manifest.source or {}).items()
-    source = {name: value for name, value in given if name not in PATHS or str(value).startswith(PREFIX)}
+    manifest, members = _without_paths(manifest, members)
     with TemporaryDirectory() as folder:
-        storage.save(Path(folder), replace(manifest, source=source or None), members)
-        Path(folder, "README.md").write_text(_card(shown, repo), encoding="utf-8")
+        storage.save(Path(folder), manifest, members)
+        card = _card(replace(shown, backbone=manifest.backbone), repo, bool(members[0].invocation))
+        Path(folder, "README.md").write_text(card, encoding="utf-8")
         return sharing.upload(Path(folder), repo, private, token)
 
 
-def _card(manifest: Manifest, repo: str) -> str:
+def _without_paths(manifest: Manifest, members: Sequence[Member]) -> tuple[Manifest, list[Member]]:
+    """A local backbone gets no name. Its fingerprint still tells whether the one that is passed is right."""
+    backbone = "" if Path(manifest.backbone).is_absolute() else manifest.backbone
+    named = [
+        replace(own, config=own.config | {"base_model_name_or_path": backbone or None}) for own in members
+    ]
+    before, after = (digest([member.checksum for member in own]) for own in (members, named))
+    source = {
+        name: value
+        for name, value in (manifest.source or {}).items()
+        if str(value).startswith(PREFIX) or not (name in PATHS or Path(str(value)).is_absolute())
+    }
+    changes: dict[str, Any] = {
+        name: replace(own, conditions=own.conditions | {"members": after})
+        for name, own in {"calibration": manifest.calibration, "threshold": manifest.threshold}.items()
+        if own and own.conditions["members"] == before
+    }
+    checksums = {member.name: member.checksum for member in named}
+    return replace(manifest, backbone=backbone, members=checksums, source=source or None, **changes), named
+
+
+def _card(manifest: Manifest, repo: str, activated: bool) -> str:
     """It quotes no example, label or local path."""
-    public = not Path(manifest.backbone).is_absolute()
+    public = bool(manifest.backbone)
     tags = ["lora", "ensemble", "uncertainty"]
     data = ModelCardData(base_model=manifest.backbone if public else None, library_name="lora-ens", tags=tags)
     facts = [f"LoRA rank {manifest.adapter.rank}"] if manifest.training else ["Adapters trained elsewhere"]
@@ -49,6 +72,12 @@ def _card(manifest: Manifest, repo: str) -> str:
         facts.append("It is not calibrated, so `confidence` is None")
     if threshold := manifest.threshold:
         facts.append(threshold.promise)
+    if activated:
+        facts.append(
+            "The members are Activated LoRA, which needs lora-ens or PEFT 0.18 or later. vLLM ignores "
+            "`alora_invocation_tokens`, so it would run them as ordinary LoRA and give other answers"
+        )
+    given = "" if public else ", backbone='its/folder'"
     listed = "\n".join(f"- {fact.rstrip('.')}." for fact in facts)
     return f"""---
 {data.to_yaml()}
@@ -57,12 +86,12 @@ def _card(manifest: Manifest, repo: str) -> str:
 # An ensemble of {len(manifest.members)} LoRA adapters
 
 Made with lora-ens for {f"`{manifest.backbone}`" if public else "a local backbone"}.
-Each member's folder is an ordinary PEFT adapter.
+Each member's folder is a PEFT adapter.
 
 ```python
 from lora_ens import LoraEnsemble
 
-[p] = LoraEnsemble.from_pretrained({repo!r}).predict(["Your prompt"])
+[p] = LoraEnsemble.from_pretrained({repo!r}{given}).predict(["Your prompt"])
 print(p.answer, p.confidence)
 ```
 

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
+from typing import Any
 
 from lora_ens.config import MAX_MEMBERS
 from lora_ens.errors import LoraEnsError
-from lora_ens.language import storage
 from lora_ens.language.backbone import Backbone
 from lora_ens.language.member import Member
 from lora_ens.language.stack import Stack
@@ -33,6 +32,9 @@ class Roster:
                     "Members must all be ordinary LoRA, or all be Activated LoRA that starts at one marker."
                 )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Roster, (self.backbone, self.members)
+
     @cached_property
     def stack(self) -> Stack:
         return Stack(self.backbone, self.members).lend()
@@ -50,15 +52,12 @@ class Roster:
         leaving = self._named(name)
         return Roster(self.backbone, [member for member in self.members if member is not leaving])
 
-    def added(self, path: Path, name: str | None) -> "Roster":
-        return Roster(self.backbone, [*self.members, self._read(path, name or path.resolve().name)])
-
-    def replaced(self, name: str, path: Path) -> "Roster":
-        return self.updated([self._read(path, self._named(name).name)])
+    def added(self, member: Member) -> "Roster":
+        return Roster(self.backbone, [*self.members, member])
 
     def updated(self, members: Sequence[Member]) -> "Roster":
         """With these members in the place of their namesakes."""
-        new = {member.name: member for member in members}
+        new = {self._named(member.name).name: member for member in members}
         return Roster(self.backbone, [new.get(member.name, member) for member in self.members])
 
     def activated(self, marker: Tokens) -> "Roster":
@@ -74,13 +73,3 @@ class Roster:
         if name not in self.names:
             raise LoraEnsError(f"There is no member {name!r}; the members are {', '.join(self.names)}.")
         return self.members[self.names.index(name)]
-
-    def _read(self, path: Path, name: str) -> Member:
-        """Read a newcomer. Its shapes may fit another backbone than its own, so check where it came from."""
-        member, home = Member.read(path, name), path.resolve().parent
-        manifest = storage.read_manifest(home) if storage.has_manifest(home) else None
-        if manifest and manifest.fingerprint and member.checksum in manifest.members.values():
-            self.backbone.require_same(manifest.fingerprint, manifest.backbone, path)
-        else:
-            member.require_made_for([self.backbone.name, *(other.backbone_name for other in self.members)])
-        return member

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lora_ens.language.preemption import pause
 from lora_ens.language.shared import Shared
 
 # Up to this many rows, a CPU loses less to padding than to a pair of products for each member.
@@ -95,6 +96,7 @@ ROUTE: ContextVar[Route] = ContextVar("route")
 
 def run_block(number: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A block's forward pass. Under gradient checkpointing it runs again in backward, on the same route."""
+    pause()
     route = ROUTE.get()
     if route.shared and number < route.shared.blocks:
         return route.shared.run(forward, *args, **kwargs)

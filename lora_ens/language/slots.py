@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lora_ens.language.blocks import Blocks
+from lora_ens.language.long import Long, are_long
 from lora_ens.language.paths import Paths
 from lora_ens.language.tree import Lane, Tree
 
@@ -27,10 +28,9 @@ class Slots:
                 lane.addresses = list(range(start, start + len(lane.tokens)))
             slots[start : start + len(lane.unread)] = lane.addresses[lane.read :]
         self.slots = torch.from_numpy(slots)
-        along_paths = PATH_COST * sum(
-            bits.bit_count() for lane in starts for bits in lane.ancestors[lane.read :]
-        )
-        self.layout = (Paths if along_paths < sum(map(_block_cost, trees)) else Blocks)(trees, starts)
+        along_paths = PATH_COST * sum(lane.depth(node) + 1 for lane in starts for node in lane.unread)
+        way = Long if are_long(trees) else Paths if along_paths < sum(map(_block_cost, trees)) else Blocks
+        self.layout = way(trees, starts)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """[tokens, heads, size] each -> the same for the output."""
@@ -42,7 +42,15 @@ class Slots:
         if self.arena is not None:
             keys, values = self.arena[layer]
             key, value = keys.index_copy_(0, self.slots, key), values.index_copy_(0, self.slots, value)
+
+        def fetch(tree: Tree, addresses: list[int]) -> list[Tensor]:
+            own = [x[addresses].transpose(0, 1) for x in (key, value)]
+            before = tree.context.cache[layer] if tree.context else ()
+            return [torch.cat([old[:, :-1], x], dim=1) for old, x in zip(before, own)] or own
+
         with torch.autocast("cpu", enabled=False):
+            if isinstance(self.layout, Long):
+                return self.layout.attend(query, fetch, scale)
             return self.layout.attend(layer, query, key, value, scale)
 
 

@@ -63,7 +63,7 @@ def _load_adapters(folder: Path) -> tuple[Manifest, list[Member]]:
         hint = " It is one adapter: pass the folder above it." if _is_adapter(folder) else ""
         raise LoraEnsError(f"{folder} holds neither {MANIFEST} nor folders of PEFT adapters.{hint}")
     members = [Member.read(path, path.name) for path in sorted(paths, key=_natural_order)]
-    return Manifest(members[0].backbone_name, template=VERBATIM), members
+    return Manifest(members[0].backbone_name, template=VERBATIM, revision=members[0].revision), members
 
 
 def _is_adapter(path: Path) -> bool:

@@ -1,13 +1,17 @@
 """From an example's text to the tokens that members read and write."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from lora_ens.errors import LoraEnsError
 from lora_ens.examples import Example
 from lora_ens.language.excerpt import LongContext
+from lora_ens.language.pieces import Pieces, adds_space
+from lora_ens.language.preemption import pause
 from lora_ens.language.tree import Tokens
 
 # Far above any tokenizer's average. Past it, text is refused without the time to tokenise it.
@@ -15,6 +19,8 @@ MAX_CHARACTERS_PER_POSITION = 200
 MAX_CONTEXT_CHARACTERS = 1_000_000
 MIN_EXCERPT_TOKENS = 16
 _SLOT = "\ue000"  # stands for the user's turn while a chat template is rendered
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+TEMPLATE_DAY = datetime(2024, 7, 26)  # for those that write the date: a run must resume on any day
 
 
 @dataclass(frozen=True)
@@ -32,25 +38,37 @@ class Template:
     after_prompt: str = "\nAnswer:"
     opening: str = ""
     closing: str = ""
+    joined: bool = False  # pieces get the tokens that they have in the whole text; see `Pieces`
+    special: bool = False  # the user writes the template, so a prompt is one piece with its special tokens
 
     @classmethod
-    def for_chat(cls, tokenizer: Any) -> "Template":
-        """One user turn in the tokenizer's chat template, or the plain template if it has none."""
-        if not tokenizer.chat_template:
-            return cls()
-        turn = [{"role": "user", "content": _SLOT}]
+    def for_tokenizer(cls, tokenizer: Any, chat: bool) -> "Template":
+        """With `chat`, one user turn in the tokenizer's chat template, if it has one."""
+        plain = cls(joined=True)
+        if not (chat and tokenizer.chat_template):
+            return plain
         text = tokenizer.apply_chat_template(
-            turn, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            [{"role": "user", "content": _SLOT}],
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=False,
+            chat_template=_TODAY.sub(
+                lambda call: repr(TEMPLATE_DAY.strftime(call[2])), tokenizer.get_chat_template()
+            ),
         )
         opening, _, closing = text.partition(_SLOT)
-        return cls(after_prompt="", opening=opening, closing=closing) if closing else cls()
+        return replace(plain, after_prompt="", opening=opening, closing=closing) if closing else plain
+
+    def reads_like(self, other: "Template", tokenizer: Any) -> bool:
+        matters = adds_space(tokenizer) or self.opening.endswith(" ")
+        return self == (other if matters else replace(other, joined=self.joined))
 
     @property
     def before_answer(self) -> str:
         return "" if self.closing else self.space
 
 
-VERBATIM = Template("", "", "", "")
+VERBATIM = Template("", "", "", "", joined=True, special=True)
 
 
 class Prompt(NamedTuple):
@@ -80,28 +98,34 @@ class Encoder:
         self.template, self.invocation = template, invocation
         self.reserved = min(answer_tokens, positions // 2)
         self.end: int = tokenizer.eos_token_id
-        self.marker = self._tokens(template.marker)
-        opening, self._closing = (
-            tuple(tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False))
-            for text in (template.opening, template.closing)
+        self._pieces = pieces = Pieces(tokenizer, template.joined)
+        self._tokens = pieces.later
+        self.marker, self._closing = (
+            pieces.later(template.marker),
+            pieces.later(template.closing, special=True),
         )
-        self._start = opening or tuple(n for n in tokenizer.encode("")[:1] if n == tokenizer.bos_token_id)
-        self.piece = cache(lambda token: tokenizer.decode([token], clean_up_tokenization_spaces=False))
+        # A space at the opening's end belongs to the next word's token.
+        opening = template.opening.rstrip(" ") if template.joined else template.opening
+        self._lead = template.opening[len(opening) :]
+        begin = tuple(n for n in tokenizer.encode("")[:1] if n == tokenizer.bos_token_id)
+        self._start = pieces.first(opening, special=True) or begin
+        self.piece = cache(lambda token: pieces.text((token,)))
         self.excerpts: dict[int, tuple[int, int]] = {}  # of the last `prompts`: index -> characters kept
 
     def prompts(self, examples: Sequence[Example], first: int = 1) -> list[Prompt]:
         """Errors number the examples from `first`."""
         template, prompts, self.excerpts = self.template, [], {}
-        whole = cache(lambda text: self._start + self._tokens(text and text + template.after_context))
+        whole = cache(lambda text: self._start + self._first(text and text + template.after_context))
         long, after = lru_cache(16)(self._long), self._tokens(template.after_context)
         cut = cache(lambda tokens: self._start + tokens + after)  # equal excerpts are held once
         for index, example in enumerate(examples):
+            pause()
             number = first + index
             _refuse_huge(number, "prompt", example.prompt, self.positions * MAX_CHARACTERS_PER_POSITION)
             _refuse_huge(number, "context", example.context, MAX_CONTEXT_CHARACTERS)
-            context = whole(example.context)
-            question = self._tokens(template.space + example.prompt + template.after_prompt)
-            question = self.marker + question + self._closing
+            context, question = whole(example.context), self._question(example)
+            if template.special and len(own := self._verbatim(example)) <= self.positions - self.reserved:
+                context, question = (), own
             room = self.positions - self.reserved - len(question)
             if len(context) > room >= len(cut(())) + MIN_EXCERPT_TOKENS:
                 text = long(example.context)
@@ -122,6 +146,21 @@ class Encoder:
         for number, (prompt, answer) in enumerate(zip(prompts, answers), first):
             self._refuse_long(number, prompt.length + len(answer) - 1, "context, prompt and answer")
 
+    def _first(self, text: str) -> Tokens:
+        """Of the first piece after any opening."""
+        return self._tokens(text and self._lead + text) if self.template.opening else self._pieces.first(text)
+
+    def _question(self, example: Example) -> Tokens:
+        template = self.template
+        # Where Activated LoRA starts, the marker must have the same tokens in every example.
+        marker = self.marker if example.context or self.invocation else self._first(template.marker)
+        asked = self._tokens(template.space + example.prompt + template.after_prompt, template.special)
+        return marker + asked + self._closing
+
+    def _verbatim(self, example: Example) -> Tokens:
+        tokens = self._pieces.first(example.context + example.prompt, special=True)
+        return tokens if tokens[: len(self._start)] == self._start else self._start + tokens
+
     def _word(self, token: int) -> str:
         return self.piece(token).strip().casefold()
 
@@ -138,14 +177,7 @@ class Encoder:
 
     def text(self, answer: Tokens) -> str:
         written = answer[:-1] if answer[-1] == self.end else answer
-        decoded = self.tokenizer.decode(list(written), clean_up_tokenization_spaces=False)
-        return decoded.removeprefix(self.template.before_answer)
-
-    def _tokens(self, text: str) -> Tokens:
-        # Splitting special tokens keeps a typed "<|endoftext|>" ordinary text.
-        return tuple(
-            self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
-        )
+        return self._pieces.text(written).removeprefix(self.template.before_answer)
 
     def _split(self, number: int, context: Tokens, question: Tokens) -> Prompt:
         if self.invocation is None:

@@ -56,7 +56,8 @@ class Trainer:
         start = [(member.name, member.checksum) for member in members]
         shaping = asdict(settings) | {"gradient_checkpointing": None, "max_minutes": None}
         examples = [hash(pair) for pair in zip(prompts, answers)]  # of numbers, so alike in every process
-        self.identity = digest(backbone.fingerprint, backbone.precision, start, examples, shaping)
+        weights = backbone.fingerprint.partition("-")[0]
+        self.identity = digest(weights, backbone.precision, start, examples, shaping)
 
     @torch.enable_grad()
     def run(

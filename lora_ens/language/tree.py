@@ -4,8 +4,9 @@ A member's tokens form a prefix tree. Questions on one context, samples of one p
 is written and later scored all share their common start, with no case of their own in the engine.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +25,8 @@ class Lane:
         self.tokens: list[int] = []
         self.paths: list[int] = []  # alike for nodes with the same tokens before them, in lanes of one tree
         self._numbering = {} if numbering is None else numbering
-        self.ancestors: list[int] = []  # bit n is set where the node attends to node n
+        # Bit n is set where the node does not attend to the earlier node n. A chain shares one number.
+        self.hidden: list[int] = []
         self.wanted: list[bool] = []  # whether the node's final hidden state is needed
         self.states: dict[int, Tensor] = {}  # those states, once computed
         self.read = 0  # nodes below this number have been through the backbone
@@ -36,7 +38,15 @@ class Lane:
         return range(self.read, len(self.tokens))
 
     def depth(self, node: int) -> int:
-        return self.ancestors[node].bit_count() - 1
+        return node - self.hidden[node].bit_count()
+
+    def ancestors(self, node: int) -> int:
+        """Bit n is set where the node attends to node n."""
+        return (2 << node) - 1 - self.hidden[node]
+
+    def visible(self, nodes: range, slots: int) -> NDArray[np.bool_]:
+        """[nodes, slots]: which nodes each attends to."""
+        return _unpacked(map(self.ancestors, nodes), slots)
 
     def child(self, parent: int, token: int, *, wanted: bool) -> int:
         node = self._children.get((parent, token))
@@ -46,7 +56,8 @@ class Lane:
             self.tokens.append(token)
             path = ROOT if parent == ROOT else self.paths[parent], token
             self.paths.append(self._numbering.setdefault(path, len(self._numbering)))
-            self.ancestors.append((0 if parent == ROOT else self.ancestors[parent]) | 1 << node)
+            hidden = 0 if parent == ROOT else self.hidden[parent]
+            self.hidden.append(hidden if node == parent + 1 else hidden | (1 << node) - (1 << parent + 1))
             self.wanted.append(False)
         self.wanted[node] |= wanted
         return node
@@ -56,7 +67,7 @@ class Lane:
         for node in range(size, len(self.tokens)):
             self.states.pop(node, None)
         self._children = {edge: node for edge, node in self._children.items() if node < size}
-        for own in (self.tokens, self.paths, self.ancestors, self.wanted, self.addresses):
+        for own in (self.tokens, self.paths, self.hidden, self.wanted, self.addresses):
             del own[size:]
         self.read = size
 
@@ -135,11 +146,11 @@ class Tree:
         lanes = self.lanes.values()
         width = self.width
         slots = max(len(lane.tokens) for lane in lanes)
-        size = -(-slots // 8)
-        rows = (lane.ancestors[lane.read :] + [1] * (width - len(lane.unread)) for lane in lanes)
-        packed = np.frombuffer(
-            b"".join(bits.to_bytes(size, "little") for row in rows for bits in row), np.uint8
-        )
-        return np.unpackbits(packed.reshape(-1, width, size), axis=2, count=slots, bitorder="little").view(
-            bool
-        )
+        rows = ([*map(lane.ancestors, lane.unread), *[1] * (width - len(lane.unread))] for lane in lanes)
+        return _unpacked(chain.from_iterable(rows), slots).reshape(-1, width, slots)
+
+
+def _unpacked(rows: Iterable[int], slots: int) -> NDArray[np.bool_]:
+    size = -(-slots // 8)
+    packed = np.frombuffer(b"".join(bits.to_bytes(size, "little") for bits in rows), np.uint8)
+    return np.unpackbits(packed.reshape(-1, size), axis=1, count=slots, bitorder="little").view(bool)

@@ -4,17 +4,20 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from lora_ens.abstention import Score, Threshold
+import numpy as np
+
+from lora_ens.abstention import Outcomes, Score, Threshold, lowest_safe_score, out_of_reach, scores_of
 from lora_ens.calibration import Calibration, Calibrator, CannotCalibrate
 from lora_ens.config import AnswerSettings
-from lora_ens.examples import Example
+from lora_ens.examples import Example, grouped
 from lora_ens.language.manifest import Manifest
 from lora_ens.language.voting import learn_chooser, rank
-from lora_ens.matching import Match, Same, describe, is_right
+from lora_ens.matching import Match, Same, identify, is_right
 from lora_ens.prediction import Prediction
 from lora_ens.seen import mark, unseen
+from lora_ens.splitting import folds_of, groups_of
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +34,7 @@ def conditions(
     now = {
         "members": members,
         "precision": precision,
-        "match": describe(match),
+        "match": identify(match),
         "estimator": settings.estimator,
         "temperature": settings.sampling_temperature,
         "choose": settings.choose or LEARNED,
@@ -50,7 +53,16 @@ def why_no_confidence(manifest: Manifest, now: Conditions, choose: str | None) -
     return f"It was calibrated before a change of {' and '.join(causes)}." if causes else None
 
 
+def why_no_threshold(manifest: Manifest, now: Conditions) -> str | None:
+    if manifest.threshold is None:
+        return "No threshold is set. Calibrate with max_error."
+    causes = changed(manifest.threshold.conditions, now)
+    return f"The threshold was set before a change of {' and '.join(causes)}." if causes else None
+
+
 def changed(saved: Conditions, now: Conditions) -> list[str]:
+    if isinstance(rule := saved.get("match"), dict) and isinstance(now["match"], dict):
+        saved = saved | {"match": now["match"] | rule}  # up to format version 3, only its name was kept
     return [name for name, value in now.items() if saved.get(name) != value]
 
 
@@ -101,17 +113,47 @@ def calibrated(
     may_choose: bool,
 ) -> Manifest:
     predictions = predict(examples, None)
-    chooser = learn_chooser(predictions, examples, same) if may_choose else None
-    if chooser:
-        picks = [rank(p.drafts, same, None, chooser)[0].draft for p in predictions]
+    learned = learn_chooser(predictions, examples, same) if may_choose else None
+    if learned:  # confidence is learned from what a chooser picks in rows that are new to it
+        picks = [rank(p.drafts, same, None, own)[0].draft for p, own in zip(predictions, learned.held_out)]
         other = [n for n, p in enumerate(predictions) if picks[n].token_ids != p.token_ids]
-        for n, prediction in zip(other, predict([examples[n] for n in other], chooser)):
-            predictions[n] = prediction
+        for fold in grouped(other, lambda n: id(learned.held_out[n])):
+            for n, prediction in zip(fold, predict([examples[n] for n in fold], learned.held_out[fold[0]])):
+                predictions[n] = prediction
+    chooser = learned.chooser if learned else None
     now = now | ({"choose": LEARNED if chooser else "vote"} if may_choose else {})
     calibration = replace(Calibration.fit(predictions, examples, same, now), chooser=chooser)
     if manifest.threshold:
         logger.warning("The abstention threshold is dropped. Calibrate with max_error to set another.")
     return replace(manifest, calibration=calibration, why_uncalibrated=None, threshold=None)
+
+
+class Goal(NamedTuple):
+    max_error: float
+    probability: float
+    max_new_tokens: int | None
+
+
+def _rows_to_test(
+    manifest: Manifest, examples: list[Example], predict: Predict, same: Same, now: Conditions
+) -> tuple[Manifest, Score, list[Example]]:
+    """A score, and rows that have shaped neither it nor the choice of answers.
+
+    That is `confidence`, unless there is none or its calibrator saw most of the rows. Then it is
+    `likelihood`, which needs no fitting. If a chooser saw them too, both are learned again on one half.
+    """
+    if not (calibration := in_force(manifest, now).calibration):
+        return manifest, "likelihood", examples
+    new = [examples[index] for index in unseen(examples, calibration.seen)] if calibration.seen else []
+    if 2 * len(set(map(mark, new))) > len(set(map(mark, examples))):
+        return manifest, "confidence", new
+    if not calibration.chooser:
+        return manifest, "likelihood", examples
+    folds = folds_of(examples, 2)
+    halves = [[example for example, fold in zip(examples, folds) if fold == half] for half in (1, 0)]
+    logger.info("Confidence was learned from these examples, so it is learned again from half of them.")
+    manifest = calibrated(replace(manifest, threshold=None), halves[0], predict, same, now, may_choose=True)
+    return manifest, "confidence", halves[1]
 
 
 def with_threshold(
@@ -120,31 +162,32 @@ def with_threshold(
     predict: Predict,
     same: Same,
     now: Conditions,
-    max_error: float,
-    probability: float,
+    traffic: list[Example],
+    goal: Goal,
 ) -> Manifest:
-    """The threshold is tested on a score that none of the rows has shaped.
+    """`traffic` is all the rows as they came. `examples` are those that the members were not trained on."""
+    in_use = bool(in_force(manifest, now).calibration)
+    manifest, score, examples = _rows_to_test(manifest, examples, predict, same, now)
+    if in_use and manifest.calibration:
+        now = now | {"choose": manifest.calibration.conditions["choose"]}
+    asked = list({(own.context, own.prompt): own for own in traffic}.values())
+    answered = with_trust(predict(asked, chooser_for(manifest, now)), asked, manifest, now)
+    by_text = {(own.context, own.prompt): p for own, p in zip(asked, answered)}
 
-    That is `confidence`, unless there is none or its calibrator saw most of these rows. Then it is
-    `likelihood`, which needs no fitting.
-    """
-    examples = list({mark(example): example for example in examples}.values())  # a copy is no new evidence
-    calibration = in_force(manifest, now).calibration
-    new = unseen(examples, calibration.seen) if calibration and calibration.seen else []
-    score: Score = "confidence" if 2 * len(new) > len(examples) else "likelihood"
-    if score == "confidence":
-        examples = [examples[index] for index in new]
-    predictions = with_trust(predict(examples, chooser_for(manifest, now)), examples, manifest, now)
-    right = [is_right(same, p.answer, example.answers) for p, example in zip(predictions, examples)]
-    threshold = Threshold.fit(predictions, right, score, max_error, probability, now)
-    if not calibration:
+    def predictions(rows: Sequence[Example], _: object = None) -> list[Prediction]:
+        return [by_text[own.context, own.prompt] for own in rows]
+
+    def outcomes(rows: list[Example]) -> Outcomes:
+        right = [is_right(same, p.answer, own.answers) for p, own in zip(predictions(rows), rows)]
+        return Outcomes(scores_of(predictions(rows), score), np.array(right, float), groups_of(rows))
+
+    tested, whole = outcomes(examples), outcomes(traffic)
+    max_error, probability, max_new_tokens = goal
+    if (value := lowest_safe_score(tested, max_error, probability, whole)) is None:
+        raise out_of_reach(max(tested, whole, key=lambda own: -own.right.mean()), max_error, probability)
+    share, distinct = float(np.mean(tested.scores >= value)), len(set(map(mark, examples)))
+    threshold = Threshold(score, value, max_error, probability, share, distinct, now, max_new_tokens)
+    if not in_use:
         with suppress(CannotCalibrate):
-            manifest = calibrated(
-                replace(manifest, threshold=None),
-                examples,
-                lambda *_: predictions,
-                same,
-                now,
-                may_choose=False,
-            )
+            manifest = calibrated(replace(manifest, threshold=None), examples, predictions, same, now, False)
     return replace(manifest, threshold=threshold)

@@ -10,9 +10,11 @@ from lora_ens.calibration import Calibrator, CannotCalibrate, are_extracts
 from lora_ens.examples import Example
 from lora_ens.matching import Same, is_right
 from lora_ens.prediction import Prediction
+from lora_ens.splitting import folds_of, groups_of
 
 CHOOSING_MEASURES = ("votes", "likelihood", "log_likelihood", "support", "echo", "length")
 LUCK = 0.025  # a chooser is kept if its lead over the vote is less likely than this by chance
+FOLDS = 5
 
 
 class Candidate(NamedTuple):
@@ -27,7 +29,7 @@ class Candidate(NamedTuple):
 
     @property
     def cut_off(self) -> bool:
-        return self.draft.cut_off
+        return not self.draft.is_whole
 
 
 def rank(
@@ -58,22 +60,38 @@ def rank(
     return ranked
 
 
+class Learned(NamedTuple):
+    chooser: Calibrator
+    held_out: list[Calibrator]  # for each example, a chooser that did not see its group
+
+
 def learn_chooser(
     predictions: Sequence[Prediction], examples: Sequence[Example], same: Same
-) -> Calibrator | None:
+) -> Learned | None:
     """A rule for choosing among drafts that are taken from the context, if it clearly beats the vote."""
     if not are_extracts(predictions):
         return None
-    rated = [(own, e) for p, e in zip(predictions, examples) for own in rank(p.drafts, same)]
-    right = [is_right(same, own.draft.answer, example.answers) for own, example in rated]
+    folds = folds_of(examples, FOLDS).tolist()
+    rated = [
+        (fold, own, is_right(same, own.draft.answer, example.answers))
+        for p, example, fold in zip(predictions, examples, folds)
+        for own in rank(p.drafts, same)
+    ]
+
+    def without(left_out: int | None) -> Calibrator:
+        rows = [row for row in rated if row[0] != left_out]
+        return Calibrator.fit([row[1] for row in rows], [row[2] for row in rows], CHOOSING_MEASURES)
+
     try:
-        chooser = Calibrator.fit([own for own, _ in rated], right, CHOOSING_MEASURES)
+        by_fold = list(map(without, range(FOLDS)))
     except CannotCalibrate:
         return None
+    held_out = [by_fold[fold] for fold in folds]
     leads = [
         is_right(same, rank(p.drafts, same, None, chooser)[0].draft.answer, example.answers)
         - is_right(same, p.answer, example.answers)
-        for p, example in zip(predictions, examples)
+        for p, example, chooser in zip(predictions, examples, held_out)
     ]
-    wins, losses = leads.count(1), leads.count(-1)
-    return chooser if wins and bdtr(losses, wins + losses, 0.5) < LUCK else None
+    by_group = np.bincount(groups_of(examples), leads)
+    wins, losses = (by_group > 0).sum(), (by_group < 0).sum()
+    return Learned(without(None), held_out) if wins and bdtr(losses, wins + losses, 0.5) < LUCK else None

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -13,11 +13,13 @@ from fastapi.responses import JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.requests import Request as Connection
 
 from lora_ens.errors import LoraEnsError, listed
 from lora_ens.examples import read_examples
 from lora_ens.language.backbone import sharing_backbones
 from lora_ens.language.ensemble import LoraEnsemble
+from lora_ens.prediction import Prediction
 from lora_ens.server.batcher import Batcher, QueueFull
 from lora_ens.server.schema import Answer, Reply, Request, Served
 
@@ -28,6 +30,21 @@ def _in_passing_thread(load: Callable[[str], LoraEnsemble], path: str) -> LoraEn
     """A thread that has used torch keeps OpenMP workers, and idle ones slow the model's thread by a fifth."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(load, path).result()
+
+
+async def _while_connected(
+    work: Coroutine[Any, Any, list[Prediction]], client: Connection
+) -> list[Prediction]:
+    """Once the body has been read, all that a client can still send is its leaving."""
+    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(client.receive())
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise HTTPException(499, "The client has left.")
+        return working.result()
+    finally:
+        working.cancel()
+        leaving.cancel()
 
 
 def create_app(
@@ -56,22 +73,29 @@ def create_app(
 
     def described(name: str) -> Served:
         ensemble = ensembles[name]
-        why, max_error = (
-            ensemble.why_no_confidence(**settings),
-            ensemble.threshold.max_error if ensemble.threshold else None,
+        threshold = None if (why_not := ensemble.why_no_abstention(**settings)) else ensemble.threshold
+        return Served(
+            name=name,
+            members=len(ensemble.members),
+            why_no_confidence=ensemble.why_no_confidence(**settings),
+            why_no_abstention=why_not,
+            max_error=threshold.max_error if threshold else None,
         )
-        return Served(name=name, members=len(ensemble.members), why_no_confidence=why, max_error=max_error)
 
     routes = APIRouter(dependencies=[Depends(authorise)] if key else [])
 
     @routes.post("/predict")
-    async def predict(request: Request) -> Reply:
+    async def predict(request: Request, client: Connection) -> Reply:
         """Answer prompts, in order."""
         ensemble = named(request.ensemble or next(iter(ensembles)))
         examples = read_examples(request.model_dump()["prompts"], labelled=False)
-        own = request.model_dump(include={"choices", "max_new_tokens"}, exclude_none=True)
-        predictions = await batcher.predict(ensemble, examples, settings | own)
-        return Reply(predictions=[Answer(**p.summary(), samples=p.samples) for p in predictions])
+        own = settings | request.model_dump(include={"choices", "max_new_tokens"}, exclude_none=True)
+        whys = {
+            "why_no_confidence": ensemble.why_no_confidence(**own),
+            "why_no_abstention": ensemble.why_no_abstention(**own),
+        }
+        predictions = await _while_connected(batcher.predict(ensemble, examples, own), client)
+        return Reply(predictions=[Answer(**p.summary(), samples=p.samples) for p in predictions], **whys)
 
     @routes.get("/ensembles")
     async def served() -> list[Served]:

@@ -1,45 +1,63 @@
 """Requests that wait together are answered together."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from lora_ens.errors import LoraEnsError
 from lora_ens.examples import Example, grouped
 from lora_ens.language.ensemble import LoraEnsemble
 from lora_ens.prediction import Prediction
+from lora_ens.server.scheduler import SLICE_SECONDS, Abandoned, Scheduler, Turn
 
 # Clients that were answered together come back within moments of each other.
 QUIET_SECONDS, MAX_WAITS = 0.005, 10
 MAX_BATCH_PROMPTS = 256
+MAX_BATCHES = 4  # under way at once, of small requests and of large ones: each holds its own cache
+# A request past any of these is large, and shares no batch with small ones.
+SMALL_SCORINGS, SMALL_CHARACTERS, SMALL_NEW_TOKENS = 256, 20_000, 256
+SMALL_PROMPTS = 16
 
 
 class QueueFull(LoraEnsError):
     """The server has all the work that it may hold."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Job:
     ensemble: LoraEnsemble  # as it was when the request came, whatever is reloaded later
     examples: Sequence[Example]
     settings: dict[str, Any]
     done: "asyncio.Future[list[Prediction]]"
 
+    @cached_property
+    def is_large(self) -> bool:
+        return (
+            len(self.examples) > SMALL_PROMPTS
+            or len(self.examples) * len(self.settings.get("choices") or ()) > SMALL_SCORINGS
+            or sum(len(own.context) + len(own.prompt) for own in self.examples) > SMALL_CHARACTERS
+            or (self.settings.get("max_new_tokens") or 0) > SMALL_NEW_TOKENS
+        )
+
 
 class Batcher:
-    """One thread runs the model. Everything else here runs on the event loop."""
+    """Each batch runs the model in a thread of its own. Everything else here runs on the event loop."""
 
     def __init__(self, max_queue: int) -> None:
         self.max_queue, self.held = max_queue, 0
         self._waiting: list[_Job] = []
-        self._thread = ThreadPoolExecutor(1)
+        self._scheduler = Scheduler()
+        self._running: dict[asyncio.Task, tuple[Turn, bool]] = {}  # with whether its requests are large
         self._worker: asyncio.Task | None = None
 
     async def predict(
         self, ensemble: LoraEnsemble, examples: Sequence[Example], settings: dict[str, Any]
     ) -> list[Prediction]:
+        """If it is cancelled, its work stops, unless another request shares the batch."""
         if self.held + len(examples) > self.max_queue:
             raise QueueFull(f"The server holds {self.held} prompts, and its limit is {self.max_queue}.")
         job = _Job(ensemble, examples, settings, asyncio.get_running_loop().create_future())
@@ -47,7 +65,12 @@ class Batcher:
         self._waiting.append(job)
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
-        return await asyncio.shield(job.done)
+        try:
+            return await job.done
+        finally:
+            self.held -= len(examples)
+            if job in self._waiting:
+                self._waiting.remove(job)
 
     async def _work(self) -> None:
         while self._waiting:
@@ -56,19 +79,47 @@ class Batcher:
                 await asyncio.sleep(QUIET_SECONDS)
                 if len(self._waiting) == before:
                     break
-            jobs, prompts = [], 0
-            for job in grouped(self._waiting, lambda job: (job.ensemble, repr(job.settings)))[0]:
-                if prompts < MAX_BATCH_PROMPTS:
-                    jobs.append(job)
-                    prompts += len(job.examples)
-            self._waiting = [job for job in self._waiting if not any(job is own for own in jobs)]
-            outcomes = await asyncio.get_running_loop().run_in_executor(self._thread, _answer, jobs)
-            self.held -= prompts
-            for job, outcome in zip(jobs, outcomes):
-                if isinstance(outcome, Exception):
-                    job.done.set_exception(outcome)
-                else:
-                    job.done.set_result(outcome)
+            if jobs := self._next_batch():
+                self._start(jobs)
+
+    def _next_batch(self) -> list[_Job]:
+        """None while a batch has only just begun: it may end at once, and more requests may come."""
+        if any(turn.total < SLICE_SECONDS for turn, _ in self._running.values()):
+            return []
+        under_way = Counter(is_large for _, is_large in self._running.values())
+        ready = [job for job in self._waiting if under_way[job.is_large] < MAX_BATCHES]
+        jobs, prompts = [], 0
+        for job in next(
+            iter(grouped(ready, lambda job: (job.ensemble, repr(job.settings), job.is_large))), ()
+        ):
+            if prompts < MAX_BATCH_PROMPTS:
+                jobs.append(job)
+                prompts += len(job.examples)
+        return jobs
+
+    def _start(self, jobs: list[_Job]) -> None:
+        self._waiting = [job for job in self._waiting if job not in jobs]
+        turn = Turn(lambda: all(job.done.cancelled() for job in jobs))
+        task = asyncio.create_task(self._run(jobs, turn))
+        self._running[task] = turn, jobs[0].is_large
+        task.add_done_callback(self._running.pop)
+
+    async def _run(self, jobs: list[_Job], turn: Turn) -> None:
+        # The thread ends with its batch: an idle one would keep OpenMP workers, which slow the others.
+        thread = ThreadPoolExecutor(1)
+        answering = thread.submit(self._compute, jobs, turn)
+        thread.shutdown(wait=False)
+        for job, outcome in zip(jobs, await asyncio.wrap_future(answering)):
+            if job.done.cancelled():
+                continue
+            if isinstance(outcome, Exception):
+                job.done.set_exception(outcome)
+            else:
+                job.done.set_result(outcome)
+
+    def _compute(self, jobs: list[_Job], turn: Turn) -> list[list[Prediction] | Exception]:
+        with self._scheduler.taking(turn):
+            return _answer(jobs)
 
 
 def _answer(jobs: Sequence[_Job]) -> list[list[Prediction] | Exception]:
@@ -77,5 +128,6 @@ def _answer(jobs: Sequence[_Job]) -> list[list[Prediction] | Exception]:
         examples = [example for job in jobs for example in job.examples]
         predictions = iter(jobs[0].ensemble.predict(examples, **jobs[0].settings))
     except Exception as error:
-        return [error] if len(jobs) == 1 else [_answer([job])[0] for job in jobs]
+        alone = len(jobs) == 1 or isinstance(error, Abandoned)
+        return [error] * len(jobs) if alone else [_answer([job])[0] for job in jobs]
     return [[next(predictions) for _ in job.examples] for job in jobs]

@@ -49,10 +49,13 @@ class Answer(BaseModel):
 
 class Reply(BaseModel):
     predictions: list[Answer]
+    why_no_confidence: str | None = Field(description="Why confidence is null for this request.")
+    why_no_abstention: str | None = Field(description="Why abstain is null for this request.")
 
 
 class Served(BaseModel):
     name: str
     members: int
     why_no_confidence: str | None
-    max_error: float | None
+    why_no_abstention: str | None
+    max_error: float | None = Field(description="The guarantee, if it is in force.")

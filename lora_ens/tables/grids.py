@@ -95,7 +95,9 @@ def sheet_of(name: str, grid: Grid, header: Header, needs: Sequence[Need], separ
     names = [str(cell).strip() for cell in header.cells]
     keyed, keys = by_key(filter(None, names)), _keys(names)
     for need in needs:
-        need.require(keyed, name, "" if header.met or not keyed else "If that row is data, the header is missing.")
+        need.require(
+            keyed, name, "" if header.met or not keyed else "If that row is data, the header is missing."
+        )
     # Files that were joined repeat their titles and headers. In one column, those could be data.
     opening = set(map(_keys, islice(grid(), header.above + 1)))
     skipped = opening - {()} if len(keyed) > 1 else set()

@@ -88,6 +88,7 @@ def _from_folder(folder: Path) -> list[list[Example]]:
         own = [path for path in files if any(word in path.name.lower() for word in words)]
         if not own:
             raise DataUnavailable(f"{folder} has no JSON file with {words[0]!r} in its name. {HOW_TO_PASS}")
+        own = [path for path in own if "v2" not in path.name.lower()] or own  # SQuAD 2.0 may lie beside it
         splits.append(list(dict.fromkeys(example for path in own for example in read_file(path))))
     return splits
 
