@@ -7,16 +7,21 @@ from lora_ens.errors import LoraEnsError
 
 if TYPE_CHECKING:
     from lora_ens.boosting.regressor import UncertaintyBoostingRegressor
-    from lora_ens.language.ensemble import LoraEnsemble
-    from lora_ens.prediction import Prediction
+    from lora_ens.engine.distributed import use_threads
+    from lora_ens.ensemble.model import LoraEnsemble
+    from lora_ens.ensemble.resuming import train_into
+    from lora_ens.inference.prediction import Prediction
 
 __all__ = ["LoraEnsError", "LoraEnsemble", "Prediction", "UncertaintyBoostingRegressor"]
+__all__ += ["train_into", "use_threads"]
 
 # Resolved on first use, so that importing the package does not import torch.
 _HOMES = {
-    "LoraEnsemble": "lora_ens.language.ensemble",
-    "Prediction": "lora_ens.prediction",
+    "LoraEnsemble": "lora_ens.ensemble.model",
+    "Prediction": "lora_ens.inference.prediction",
     "UncertaintyBoostingRegressor": "lora_ens.boosting.regressor",
+    "train_into": "lora_ens.ensemble.resuming",
+    "use_threads": "lora_ens.engine.distributed",
 }
 
 

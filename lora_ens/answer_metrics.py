@@ -6,7 +6,7 @@ import datasets
 import evaluate
 import numpy as np
 
-from lora_ens.matching import Match, is_right, matcher, squad_f1
+from lora_ens.data.matching import Match, is_right, matcher, squad_f1
 
 
 def _as_list(golds: Any) -> Any:

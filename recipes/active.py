@@ -1,9 +1,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from lora_ens.benchmark.regression.active import compare
-from lora_ens.commandline import run
-from lora_ens.report.table import print_tables
+from benchmarks.regression.active import compare
+from lora_ens.cli.arguments import run
+from lora_ens.evaluation.table import print_tables
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-from lora_ens.benchmark.regression import scale
-from lora_ens.benchmark.regression.peers import PeerRun, compare
-from lora_ens.benchmark.speed import SpeedRun, measure
-from lora_ens.commandline import run
-from lora_ens.report.table import print_tables
+from benchmarks.regression import scale
+from benchmarks.regression.peers import PeerRun, compare
+from benchmarks.speed.comparison import SpeedRun, measure
+from lora_ens.cli.arguments import run
+from lora_ens.evaluation.table import print_tables
 
 
 def main(plan: SpeedRun, peers: PeerRun) -> None:

@@ -2,9 +2,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from lora_ens.benchmark.regression import adress, parkinsons
-from lora_ens.commandline import run
-from lora_ens.config import Settings
+from benchmarks.regression import adress, parkinsons
+from lora_ens.cli.arguments import run
+from lora_ens.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from lora_ens.benchmark import costs
-from lora_ens.commandline import run
-from lora_ens.examples import Columns
-from lora_ens.report.table import print_tables
+from benchmarks import costs
+from lora_ens.cli.arguments import run
+from lora_ens.data.examples import Columns
+from lora_ens.evaluation.table import print_tables
 
 
 @dataclass(frozen=True)

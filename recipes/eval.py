@@ -1,16 +1,17 @@
 from pathlib import Path
 
-from lora_ens.benchmark.evaluate import EvalRun, evaluate
-from lora_ens.benchmark.publish import publish
-from lora_ens.commandline import run
+from benchmarks.evaluation import EvalRun, evaluate
+from lora_ens import use_threads
+from lora_ens.cli.arguments import run
+from lora_ens.cli.output import prints
 from lora_ens.errors import DataUnavailable
-from lora_ens.language import processes
-from lora_ens.report.folder import ROWS, page_files, require_room
+from lora_ens.evaluation.folder import ROWS, page_files, require_room
+from lora_ens.evaluation.report import publish
 
 
 def main(plan: EvalRun) -> None:
     """Evaluate every ensemble in adapters/ on the task that its manifest names, and write a report."""
-    processes.use_threads(plan.threads)
+    use_threads(plan.threads)
     for folder in plan.folders():
         out = Path(plan.out, folder.resolve().name)
         require_room(out, [ROWS, *page_files(["ladder", "trust"])])
@@ -21,7 +22,7 @@ def main(plan: EvalRun) -> None:
                 raise
             print(f"Skipping {folder}. {error}")
             continue
-        if processes.is_main():
+        if prints():
             evaluation.write(out)
             print(f"Report: {publish(evaluation, out)}")
 

@@ -1,7 +1,7 @@
-from lora_ens.benchmark.levers import LeverRun, compare
-from lora_ens.commandline import run
-from lora_ens.report.table import print_tables
-from lora_ens.tasks.task import Source
+from benchmarks.sweep import LeverRun, compare
+from lora_ens.cli.arguments import run
+from lora_ens.evaluation.table import print_tables
+from tasks.task import Source
 
 
 def main(source: Source, plan: LeverRun) -> None:

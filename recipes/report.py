@@ -1,12 +1,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from lora_ens.benchmark.guarantee import check
-from lora_ens.benchmark.publish import publish
-from lora_ens.benchmark.rows import Evaluation
-from lora_ens.benchmark.summary import comparison
-from lora_ens.commandline import run
-from lora_ens.report.table import print_tables
+from benchmarks.guarantee import check
+from lora_ens.cli.arguments import run
+from lora_ens.evaluation.report import publish
+from lora_ens.evaluation.rows import Evaluation
+from lora_ens.evaluation.summary import comparison
+from lora_ens.evaluation.table import print_tables
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks import manifest_of
+from benchmarks.evaluation import task_of
+from benchmarks.sizes import compare
 from lora_ens import LoraEnsemble
-from lora_ens.benchmark.evaluate import task_of
-from lora_ens.benchmark.sizes import compare
-from lora_ens.commandline import run
-from lora_ens.report.table import print_tables
+from lora_ens.cli.arguments import run
+from lora_ens.evaluation.table import print_tables
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,9 @@ class SizeRun:
 def main(plan: SizeRun) -> None:
     """Show the gain from 1, 3, 5 and 10 members, and compare the vote with the likeliest answer."""
     _, task = task_of(Path(plan.ensemble), data=plan.data)
-    print_tables([compare(LoraEnsemble.from_pretrained(plan.ensemble), task.tuning[: plan.limit])])
+    ensemble, saved = LoraEnsemble.from_pretrained(plan.ensemble), manifest_of(Path(plan.ensemble))
+    reranked = not ensemble.why_no_confidence() and saved["calibration"]["conditions"]["choose"] == "learned"
+    print_tables([compare(ensemble, task.tuning[: plan.limit], reranked)])
 
 
 if __name__ == "__main__":

@@ -2,10 +2,10 @@ import shlex
 import sys
 from pathlib import Path
 
-from lora_ens.benchmark.train import TrainRun, train_task
-from lora_ens.commandline import run
-from lora_ens.config import AdapterSettings, TrainSettings
-from lora_ens.tasks.task import Source
+from benchmarks.training import TrainRun, train_task
+from lora_ens.cli.arguments import run
+from lora_ens.settings import AdapterSettings, TrainSettings
+from tasks.task import Source
 
 
 def main(source: Source, plan: TrainRun, adapter: AdapterSettings, training: TrainSettings) -> None:

@@ -7,7 +7,7 @@ from hypothesis import settings
 from tiny import build_backbone, labelled
 
 from lora_ens import LoraEnsemble
-from lora_ens.language.backbone import Backbone
+from lora_ens.engine.backbone import Backbone
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

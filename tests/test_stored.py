@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from lora_ens import LoraEnsemble, UncertaintyBoostingRegressor
-from lora_ens.benchmark.publish import publish
-from lora_ens.benchmark.rows import Evaluation
+from lora_ens.evaluation.report import publish
+from lora_ens.evaluation.rows import Evaluation
 
 STORED = Path(__file__).with_name("stored")
 WITH_CONTEXTS = [{"context": "a y, 1 b.", "prompt": "a 1"}, {"context": "b 2. Or n and y.", "prompt": "b 2"}]

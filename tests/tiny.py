@@ -1,15 +1,25 @@
 """Tiny random models, and the plain PEFT twin that the engine is compared with."""
 
 import json
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 from peft import PeftModel
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from lora_ens import LoraEnsemble
+from lora_ens.data.examples import read_examples
+from lora_ens.engine.attention.paged import PagedBackend
+from lora_ens.ensemble.fitting import encoder_for
+from lora_ens.settings import TrainSettings
+from lora_ens.training.schedule import Step
+from lora_ens.training.trainer import Trainer
 
 END = "<|endoftext|>"
 MERGES = [("A", "n"), ("An", "s"), ("w", "e"), ("we", "r"), ("Ans", "wer"), ("Ġ", "7"), ("a", "b")]
@@ -53,7 +63,7 @@ def random_ensemble(backbone, members=3, *, activated=False, size=0.1, **setting
     ensemble = LoraEnsemble(backbone, members, **settings)
     roster = ensemble._roster
     if activated:
-        roster = roster.activated(ensemble._encoder(roster).marker)
+        roster = roster.activated(encoder_for(roster, ensemble._manifest).marker)
     randomised = []
     for member in roster.members:
         generator = torch.Generator().manual_seed(int(member.name.removeprefix("seed-")))
@@ -66,9 +76,9 @@ def random_ensemble(backbone, members=3, *, activated=False, size=0.1, **setting
 
 
 def peft_model(backbone, folder, **options):
-    return PeftModel.from_pretrained(
-        AutoModelForCausalLM.from_pretrained(backbone.name, dtype=torch.float32), folder, **options
-    ).eval()
+    eager = {"attn_implementation": "eager"} if backbone.attention.softcap else {}  # SDPA ignores the cap
+    model = AutoModelForCausalLM.from_pretrained(backbone.name, dtype=torch.float32, **eager)
+    return PeftModel.from_pretrained(model, folder, **options).eval()
 
 
 def plain_tokens(backbone, row):
@@ -134,3 +144,66 @@ def labelled(start, end):
         {"prompt": f"{'ab'[n % 2]} {n}", "answer": "n" if n % 2 and tails else "y"}
         for n, tails in zip(range(start, end), toss)
     ]
+
+
+both_kinds = pytest.mark.parametrize("activated", [False, True], ids=["ordinary", "activated"])
+
+
+def use_paging(backbone, paged, monkeypatch):
+    """The attention backend that a GPU takes, on any device."""
+    if paged:
+        monkeypatch.setattr(backbone, "attention", PagedBackend(backbone.device, backbone.attention.softcap))
+
+
+@torch.no_grad()
+def check_against_peft(backbone, ensemble, folder, rows=None):
+    ensemble.save_pretrained(folder)
+    scored = ensemble.score(QUESTIONS[:rows], ANSWERS[:rows])
+    written = ensemble.predict(QUESTIONS[:rows], max_new_tokens=5)
+    tokens = [plain_tokens(backbone, row) for row in QUESTIONS]
+    assert min(np.ptp(p.token_logprobs, axis=0).max() for p in scored) > 0.02
+    for member, name in enumerate(ensemble.members):
+        model = peft_model(backbone, folder / name)
+        for (prompt, answer), given, own in zip(tokens, scored, written):
+            np.testing.assert_allclose(
+                given.token_logprobs[member], plain_logprobs(model, prompt, answer), atol=1e-3
+            )
+            expected = plain_logprobs(model, prompt, own.token_ids)
+            np.testing.assert_allclose(own.token_logprobs[member], expected, atol=1e-3)
+            draft = own.drafts[member]
+            uncached = plain_distributions(model, prompt, draft.token_ids).max(dim=1)
+            assert uncached.indices.tolist() == draft.token_ids
+            np.testing.assert_allclose(draft.token_logprobs[0], uncached.values, atol=1e-3)
+
+
+def check_gradients(backbone, ensemble, tmp_path, pass_tokens=None):
+    ensemble.save_pretrained(tmp_path)
+    encoder = encoder_for(ensemble._roster, ensemble._manifest)
+    prompts = encoder.prompts(read_examples(QUESTIONS, labelled=True))
+    settings = TrainSettings(pass_tokens=pass_tokens)
+    trainer = Trainer(backbone, ensemble._roster.members, prompts, encoder.answers(ANSWERS), settings)
+    batches = [[0, 2, 3], [1, 4, 5, 0], [6, 3, 3]]
+    losses = trainer.backward(Step([prompt.frozen for prompt in prompts], batches), 0)
+
+    tokens = [plain_tokens(backbone, row) for row in QUESTIONS]
+    for member, batch in enumerate(batches):
+        model = peft_model(backbone, tmp_path / f"seed-{member}", is_trainable=True)
+        loss = -torch.cat([plain_logprobs(model, *tokens[index]) for index in batch]).mean()
+        loss.backward()
+        assert losses[member].item() == pytest.approx(loss.item(), abs=1e-4)
+        for name, factors in trainer.stack.factors.items():
+            theirs = model.base_model.model.get_submodule(name)
+            assert factors.a.grad[member].abs().max() > 0
+            torch.testing.assert_close(
+                factors.a.grad[member].cpu(), theirs.lora_A.default.weight.grad, atol=1e-4, rtol=1e-3
+            )
+            torch.testing.assert_close(
+                factors.b.grad[member].T.cpu(), theirs.lora_B.default.weight.grad, atol=1e-4, rtol=1e-3
+            )
+
+
+def run_script(script, *arguments, **environment):
+    command = [sys.executable, "-c", script, *arguments]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -34,11 +34,11 @@ def learner_class(name: str) -> type[Learner]:
     if name not in LEARNERS:
         raise LoraEnsError(f"There is no learner {name!r}; choose from {', '.join(list(LEARNERS)[:-1])}.")
     module, cls = LEARNERS[name]
-    return getattr(import_module(f"lora_ens.boosting.{module}"), cls)
+    return getattr(import_module(f"lora_ens.boosting.learners.{module}"), cls)
 
 
 def name_of(learner: Learner) -> str | None:
-    home = type(learner).__module__.removeprefix("lora_ens.boosting."), type(learner).__name__
+    home = type(learner).__module__.removeprefix("lora_ens.boosting.learners."), type(learner).__name__
     return next((name for name, own in LEARNERS.items() if own == home), None)
 
 

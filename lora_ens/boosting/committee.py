@@ -9,7 +9,7 @@ import pandas as pd
 from lora_ens.boosting.fusion import Fusion, Rule
 from lora_ens.boosting.learner import Codes, Normal
 from lora_ens.boosting.stage import Stage
-from lora_ens.uncertainty import Array
+from lora_ens.confidence import Array
 
 MIN_SHARED_ROWS = 20
 

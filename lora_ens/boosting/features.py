@@ -12,8 +12,8 @@ from pandas.api.types import infer_dtype, is_numeric_dtype
 from sklearn.decomposition import PCA
 
 from lora_ens.boosting.learner import State
+from lora_ens.confidence import Array
 from lora_ens.errors import LoraEnsError, first_line
-from lora_ens.uncertainty import Array
 
 MAX_CATEGORIES = 64  # the commonest get a column each; the rest count as none of those
 MIN_IDENTIFIERS = 6

@@ -10,8 +10,8 @@ import numpy as np
 from scipy.optimize import nnls
 
 from lora_ens.boosting.learner import Codes, Normal, fold_numbers
-from lora_ens.seeds import stream
-from lora_ens.uncertainty import Array
+from lora_ens.confidence import Array
+from lora_ens.data.seeds import stream
 
 Rule = Literal["learned", "mean", "inverse_sigma"]
 

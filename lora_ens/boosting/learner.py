@@ -9,8 +9,8 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
 
-from lora_ens.config import require_number
-from lora_ens.uncertainty import Array
+from lora_ens.confidence import Array
+from lora_ens.settings import require_number
 
 Codes = NDArray[np.intp]
 State = dict[str, Any]  # JSON values and arrays, nested

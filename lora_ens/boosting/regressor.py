@@ -12,7 +12,6 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
-from lora_ens import selection, sharing
 from lora_ens.boosting import storage
 from lora_ens.boosting.catalogue import TABLE_LEARNERS, make_learner, name_of
 from lora_ens.boosting.committee import Committee, Forecast
@@ -20,11 +19,12 @@ from lora_ens.boosting.features import Scale, encode, fit_encoding, is_gap, is_i
 from lora_ens.boosting.fusion import Rule
 from lora_ens.boosting.learner import Codes, Learner, Targets
 from lora_ens.boosting.stage import Boosting, Stage
-from lora_ens.config import require_number, require_one_of
+from lora_ens.confidence import Array, selection
+from lora_ens.data import model_hub
+from lora_ens.data.seeds import stream
+from lora_ens.data.tables.sheet import is_saved_index
 from lora_ens.errors import LoraEnsError, first_line, listed
-from lora_ens.seeds import stream
-from lora_ens.tables.sheet import is_saved_index
-from lora_ens.uncertainty import Array
+from lora_ens.settings import require_number, require_one_of
 
 logger = logging.getLogger(__name__)
 
@@ -177,7 +177,7 @@ class UncertaintyBoostingRegressor(RegressorMixin, BaseEstimator):
 
     @classmethod
     def from_pretrained(cls, path: str | os.PathLike[str]) -> Self:
-        settings, committee, columns, kinds, scales = storage.load(sharing.local_folder(path))
+        settings, committee, columns, kinds, scales = storage.load(model_hub.local_folder(path))
         return cls(**settings)._fitted(committee, columns, kinds, scales)
 
     def _fitted(

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from lora_ens.boosting.features import gaps
 from lora_ens.boosting.fusion import fit_variance, variance
 from lora_ens.boosting.learner import Learner, Normal, Targets
+from lora_ens.confidence import Array
 from lora_ens.errors import LoraEnsError
-from lora_ens.uncertainty import Array
 
 Boosting = Literal["uncertainty", "loss", "both", "none"]
 

@@ -13,9 +13,9 @@ from lora_ens.boosting.committee import Committee
 from lora_ens.boosting.features import Scale
 from lora_ens.boosting.learner import Normal, State
 from lora_ens.boosting.stage import Stage
+from lora_ens.data.files import replacing
+from lora_ens.data.model_hub import BOOSTING_MODEL
 from lora_ens.errors import LoraEnsError, first_line
-from lora_ens.files import replacing
-from lora_ens.sharing import BOOSTING_MODEL
 
 FORMAT_VERSION = 2
 READABLE_VERSIONS = (1, 2)  # 2 adds the scales, and the audio learner's sampling rate

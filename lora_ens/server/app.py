@@ -15,11 +15,11 @@ from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request as Connection
 
+from lora_ens.data.examples import read_examples
+from lora_ens.engine.backbone import sharing_backbones
+from lora_ens.ensemble.model import LoraEnsemble
 from lora_ens.errors import LoraEnsError, listed
-from lora_ens.examples import read_examples
-from lora_ens.language.backbone import sharing_backbones
-from lora_ens.language.ensemble import LoraEnsemble
-from lora_ens.prediction import Prediction
+from lora_ens.inference.prediction import Prediction
 from lora_ens.server.batcher import Batcher, QueueFull
 from lora_ens.server.schema import Answer, Reply, Request, Served
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from lora_ens.data.examples import Example, grouped
+from lora_ens.ensemble.model import LoraEnsemble
 from lora_ens.errors import LoraEnsError
-from lora_ens.examples import Example, grouped
-from lora_ens.language.ensemble import LoraEnsemble
-from lora_ens.prediction import Prediction
+from lora_ens.inference.prediction import Prediction
 from lora_ens.server.scheduler import SLICE_SECONDS, Abandoned, Scheduler, Turn
 
 # Clients that were answered together come back within moments of each other.

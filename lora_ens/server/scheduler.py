@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from lora_ens.language.preemption import ON_PAUSE
+from lora_ens.engine.preemption import ON_PAUSE
 
 SLICE_SECONDS = 0.05  # the lead in time served at which a batch gives way
 MEMORY_SECONDS = 2  # time served counts up to this

@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from lora_ens.config import MAX_CHOICES
+from lora_ens.settings import MAX_CHOICES
 
 MAX_PROMPTS = 256
 MAX_SCORINGS = 16_384  # prompts times choices

@@ -1,0 +1,169 @@
+"""A random forest that draws whole groups, so that its out-of-bag predictions are honest."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self, TypeVar
+
+import numpy as np
+import pandas as pd
+from joblib import cpu_count
+from scipy.special import erfcx
+from sklearn import config_context
+from sklearn.tree import DecisionTreeRegressor
+from sklearn.tree._tree import NODE_DTYPE, Tree
+
+from lora_ens.boosting.features import encode, fit_encoding
+from lora_ens.boosting.learner import Learner, Normal, State, Targets
+from lora_ens.confidence import Array
+from lora_ens.settings import require_number, require_one_of
+
+T = TypeVar("T")
+
+STYLES: dict[str, dict] = {"classic": {}, "narrow": {"max_features": 0.34}, "random": {"splitter": "random"}}
+TRIAL_TREES = 20
+MAX_LEAVES = 8192  # about: on large tables leaves hold more rows, so that a tree's size stays bounded
+ROWS_AT_ONCE = 16384
+ROWS_WORTH_THREADS = 256
+_FIELDS = {"left_child": "i4", "right_child": "i4", "feature": "i4", "threshold": "f8", "impurity": "f4"}
+
+
+class Forest(Learner):
+    """Trees on bootstrap samples of the groups.
+
+    Args:
+        trees: How many.
+        sigma: "spread" is that of the trees' predictions and within their leaves. "jackknife" is the
+            infinitesimal jackknife (Wager, Hastie and Efron 2014).
+        style: "classic" searches every threshold of every column, "narrow" of a third of the columns, and
+            "random" draws one threshold a column. "auto" grows a few trees of each, and the rest in the
+            style with the least out-of-bag error.
+    """
+
+    def __init__(self, trees: int = 200, sigma: str = "spread", style: str = "auto") -> None:
+        self.trees, self.sigma, self.style = trees, sigma, style
+
+    def fit_held_out(self, frame: pd.DataFrame, targets: Targets, random: np.random.Generator) -> Normal:
+        require_number("trees", self.trees, TRIAL_TREES, 10_000, whole=True)
+        require_one_of("sigma", self.sigma, ("spread", "jackknife"))
+        require_one_of("style", self.style, ("auto", *STYLES))
+        self.encoding_ = fit_encoding(frame)
+        x = encode(self.encoding_, frame).astype(np.float32)
+        names, groups = np.unique(targets.groups, return_inverse=True)
+        draws = random.integers(len(names), size=(self.trees, len(names)), dtype=np.int32)
+        for draw in draws:
+            draw[:] = np.bincount(draw, minlength=len(names))
+        seeds = random.integers(2**31, size=self.trees)
+
+        def grow(style: str, numbers: range) -> list[Tree]:
+            def one(number: int) -> Tree:
+                tree = DecisionTreeRegressor(
+                    min_samples_leaf=1 + len(x) // MAX_LEAVES, random_state=seeds[number], **STYLES[style]
+                )
+                weights = draws[number, groups] * targets.weights
+                with config_context(skip_parameter_validation=True):
+                    return tree.fit(x, targets.y, weights, check_input=False).tree_
+
+            return _each(one, numbers, len(x))
+
+        trials = {style: grow(style, range(TRIAL_TREES)) for style in STYLES if self.style in ("auto", style)}
+        unseen = draws[:TRIAL_TREES, groups] == 0
+        style = min(trials, key=lambda style: _error_of_many(trials[style], x, targets.y, unseen))
+        self.trees_ = trials[style] + grow(style, range(TRIAL_TREES, self.trees))
+        self.groups_, self.overlap_ = len(names), np.zeros((0, 0))
+        if self.sigma == "jackknife":
+            centred = (draws - draws.mean(axis=0)).astype(np.float32)
+            self.overlap_ = centred @ centred.T
+        return self._predict(x, lambda rows: draws[:, groups[rows]] == 0)
+
+    def predict(self, frame: pd.DataFrame) -> Normal:
+        return self._predict(encode(self.encoding_, frame).astype(np.float32), None)
+
+    def _predict(self, x: np.ndarray, voters: Callable[[slice], np.ndarray] | None) -> Normal:
+        """`voters` says, [trees, rows], which trees count. A row with none gets NaN."""
+        parts = (slice(start, start + ROWS_AT_ONCE) for start in range(0, len(x), ROWS_AT_ONCE))
+        return Normal(
+            *np.hstack([self._average(x[rows], voters(rows) if voters else None) for rows in parts])
+        )
+
+    def _average(self, x: np.ndarray, voters: np.ndarray | None) -> Array:
+        x = np.ascontiguousarray(x)
+        counted = np.ones((len(self.trees_), len(x)), bool) if voters is None else voters
+        values, within = np.zeros((2, *counted.shape))
+
+        def look_up(number: int) -> None:
+            tree, rows = self.trees_[number], slice(None) if voters is None else voters[number]
+            leaves = tree.apply(x[rows])
+            values[number, rows], within[number, rows] = tree.value[leaves, 0, 0], tree.impurity[leaves]
+
+        _each(look_up, range(len(self.trees_)), len(x))
+        trees = np.where(counted.any(axis=0), counted.sum(axis=0), np.nan)
+        mean = values.sum(axis=0) / trees
+        deviations = (values - mean) * counted
+        between = (deviations**2).sum(axis=0) / trees
+        if self.sigma == "spread":
+            variance = between + within.astype(np.float32).sum(axis=0, dtype=float).clip(min=0) / trees
+        else:
+            raw = (deviations * (self.overlap_ @ deviations)).sum(axis=0) / trees**2
+            noise = between / trees
+            variance = _positive(raw - self.groups_ * noise, np.sqrt(2 * self.groups_) * noise)
+        return np.stack([mean, np.sqrt(variance)])
+
+    def state(self) -> State:
+        nodes = np.concatenate([tree.__getstate__()["nodes"] for tree in self.trees_])
+        return {
+            "encoding": self.encoding_,
+            "groups": self.groups_,
+            "overlap": self.overlap_,
+            "sizes": np.array([tree.node_count for tree in self.trees_]),
+            "value": np.concatenate([tree.value.ravel() for tree in self.trees_]),
+            **{name: nodes[name].astype(dtype) for name, dtype in _FIELDS.items()},
+        }
+
+    def restore(self, state: State) -> Self:
+        self.encoding_, self.groups_, self.overlap_ = state["encoding"], state["groups"], state["overlap"]
+        nodes = np.zeros(len(state["value"]), NODE_DTYPE)
+        for name in _FIELDS:
+            nodes[name] = state[name]
+        ends = state["sizes"].cumsum()[:-1]
+        parts = zip(np.split(nodes, ends), np.split(state["value"], ends))
+        self.trees_ = [_tree(own, values, len(self.encoding_["centre"])) for own, values in parts]
+        return self
+
+
+def _each(job: Callable[[int], T], items: Iterable[int], rows: int) -> list[T]:
+    if rows < ROWS_WORTH_THREADS:
+        return list(map(job, items))
+    with ThreadPoolExecutor(cpu_count()) as pool:
+        return list(pool.map(job, items))
+
+
+def _error_of_many(trees: list[Tree], x: np.ndarray, y: Array, unseen: np.ndarray) -> float:
+    """The squared error that many such trees would have: the mean matmul of two trees' errors."""
+    errors = (np.array([tree.predict(x)[:, 0] for tree in trees]) - y) * unseen
+    pairs = unseen.sum(axis=0) * (unseen.sum(axis=0) - 1)
+    return float((errors.sum(axis=0) ** 2 - (errors**2).sum(axis=0)).sum() / max(1, pairs.sum()))
+
+
+def _positive(estimate: Array, error: Array) -> Array:
+    """With a few hundred trees, the debiased jackknife is often negative. This is the mean of its normal
+    error distribution over positive values only."""
+    return (estimate + error * np.sqrt(2 / np.pi) / erfcx(-estimate / (error * np.sqrt(2) + 1e-300))).clip(0)
+
+
+def _tree(nodes: np.ndarray, values: Array, features: int) -> Tree:
+    # scikit-learn follows these numbers unchecked, so a damaged file could crash the process.
+    inner = np.flatnonzero(nodes["left_child"] != -1)
+    children, feature = (
+        np.stack([nodes["left_child"], nodes["right_child"]])[:, inner],
+        nodes["feature"][inner],
+    )
+    if (
+        not len(nodes)
+        or ((children <= inner) | (children >= len(nodes)) | (feature < 0) | (feature >= features)).any()
+    ):
+        raise ValueError("a tree's nodes do not form a tree")
+    tree = Tree(features, np.ones(1, np.intp), 1)
+    tree.__setstate__(
+        {"max_depth": 0, "node_count": len(nodes), "nodes": nodes, "values": values[:, None, None]}
+    )
+    return tree

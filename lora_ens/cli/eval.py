@@ -1,0 +1,98 @@
+"""`lora-ens eval`."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from lora_ens.cli.loading import Loading, is_boosting
+from lora_ens.cli.output import Output, prints
+from lora_ens.data.examples import Columns
+from lora_ens.errors import LoraEnsError
+from lora_ens.evaluation.folder import ROWS, page_files, require_room
+from lora_ens.settings import AnswerSettings, Settings, Spelling
+
+
+@dataclass(frozen=True)
+class Eval(Settings):
+    """What to measure.
+
+    Args:
+        model: The folder or Hub id of an ensemble or a boosting model.
+        data: A table of labelled rows. Those that an ensemble was trained on are left out.
+        out: The folder for an ensemble's rows and report. Default: reports/ and the model's name.
+        target: For a boosting model, the column of true values.
+    """
+
+    model: str
+    data: str
+    out: str | None = None
+    target: str | None = None
+
+
+def _language(
+    plan: Eval, columns: Columns, settings: dict[str, Any], loading: Loading, output: Output
+) -> None:
+    out = Path(plan.out or Path("reports", Path(plan.model).resolve().name))
+    examples = columns.read(plan.data, labelled=True)
+    require_room(out, [ROWS, *page_files(["trust"])])
+    ensemble = loading.ensemble(plan.model)
+
+    from lora_ens.evaluation import summary
+    from lora_ens.evaluation.grading import evaluate_examples
+    from lora_ens.evaluation.report import publish
+    from lora_ens.evaluation.table import rendered
+
+    evaluation = evaluate_examples(
+        ensemble, ensemble.untrained(examples, **settings), Path(plan.data).name, settings
+    )
+    if prints():
+        evaluation.write(out)
+        tables = list(summary.overview(evaluation))
+        page = publish(evaluation, out, quiet=True)
+        record = {"examples": len(evaluation.rows), "report": str(page)}
+        output.show(
+            record | {k: v for table in tables for k, v in table.as_dict().items()},
+            *map(rendered, tables),
+            f"Report: {page}",
+        )
+
+
+def _boosting(plan: Eval, spelling: Spelling, output: Output) -> None:
+    if not plan.target:
+        raise LoraEnsError("Name the column of true values as --target.")
+    from lora_ens.cli.regression import Regression
+    from lora_ens.evaluation.regression.metrics import nll
+
+    job = Regression(plan.model, plan.data, spelling, plan.target)
+    frame = job.whole(totals=False).dropna(subset=plan.target)
+    if frame.empty:
+        raise LoraEnsError(f"No row of {plan.data} has a {plan.target}.")
+    y, forecast = frame[plan.target].to_numpy(float), job.model.forecast(frame)
+    low, high = job.model.interval_of(forecast, 0.9)
+    record = {
+        "rmse": ((y - forecast.fused.mean) ** 2).mean() ** 0.5,
+        "rmse_of_mean": ((y - job.model.committee_.centre) ** 2).mean() ** 0.5,
+        "nll": nll(y, *forecast.fused).mean(),
+        "coverage": ((low <= y) & (y <= high)).mean(),
+        "width": (high - low).mean(),
+    }
+    sentence = (
+        "RMSE is {rmse:.4g}, and the training mean's is {rmse_of_mean:.4g}. NLL is {nll:.3f}. "
+        "The 90% intervals hold {coverage:.1%} of the targets, and are {width:.4g} wide on average."
+    )
+    output.show({"examples": len(y), **record}, sentence.format(**record))
+
+
+def main(
+    plan: Eval,
+    columns: Columns,
+    answering: AnswerSettings,
+    loading: Loading,
+    spelling: Spelling,
+    output: Output,
+) -> None:
+    """Measure accuracy, and how well the model knows when it is wrong."""
+    if is_boosting(plan.model):
+        _boosting(plan, spelling, output)
+    else:
+        _language(plan, columns, asdict(answering), loading, output)

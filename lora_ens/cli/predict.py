@@ -1,0 +1,183 @@
+"""`lora-ens predict`."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from lora_ens.cli.journal import Journal
+from lora_ens.cli.loading import Loading, is_boosting
+from lora_ens.cli.output import Output, prints
+from lora_ens.data.examples import Columns, Example
+from lora_ens.data.files import LOCK, locked
+from lora_ens.data.progress import progress
+from lora_ens.data.tables.reading import open_table
+from lora_ens.data.tables.sheet import Row, Sheet, column_key
+from lora_ens.data.tables.writing import require_output, write_beside
+from lora_ens.errors import LoraEnsError
+from lora_ens.settings import AnswerSettings, Settings, Spelling
+
+logger = logging.getLogger(__name__)
+
+ROWS_AT_ONCE = 128  # for each process; sixteen times as many on a GPU
+ALWAYS = ["answer", "confidence", "abstain", "likelihood", "disagreement", "votes", "cut_off"]
+SCORES, INTERVAL = ["likelihood", "disagreement"], ["prediction", "std", "low", "high"]
+_ADDED = re.compile("|".join([*ALWAYS, *INTERVAL, "excerpt", "choices", ".+_(mean|std|weight)"]))
+
+
+@dataclass(frozen=True)
+class Predict(Settings):
+    """What to predict.
+
+    Args:
+        model: The folder or Hub id of an ensemble or a boosting model.
+        data: A table, or hub:owner/name[:config][:split].
+        out: The file to write: csv, tsv, xlsx, jsonl, json or parquet.
+        score_column: A column of answers from elsewhere, to be scored. No answer is then written.
+        level: For a boosting model, the probability that an interval holds the target.
+        overwrite: Replace the file even if it is not an earlier output.
+    """
+
+    model: str
+    data: str
+    out: str = "predictions.csv"
+    score_column: str | None = None
+    level: float = 0.9
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        self._number("level", 0.001, 0.9999)
+
+
+def _is_output(path: Path, sheet: Sheet) -> bool:
+    """Whether predict wrote this file, and nobody has added a column since."""
+    try:
+        found = open_table(path, [], "utf-8")
+    except LoraEnsError:
+        return False
+    names = [re.sub("^(model_)+", "", name) for name in found.columns]
+    for added in (SCORES, INTERVAL):
+        if set(added) <= set(names):
+            after = list(zip(found.columns, names))[names.index(added[0]) :]
+            return all(_ADDED.fullmatch(name) or column_key(own) in sheet.keyed for own, name in after)
+    return not (found.size or found.columns)
+
+
+def _require_room(plan: Predict, sheet: Sheet) -> None:
+    require_output(out := Path(plan.out), sheet)
+    if out.exists() and not (plan.overwrite or _is_output(out, sheet)):
+        raise LoraEnsError(
+            f"{out} exists, and is not an earlier output. Write to another file, or pass --overwrite."
+        )
+
+
+def _chunks(examples: Iterable[Example], size: int, start: int = 0) -> Iterator[list[Example]]:
+    remaining = islice(examples, start, None)
+    while chunk := list(islice(remaining, size)):
+        yield chunk
+
+
+def _answer(plan: Predict, columns: Columns, settings: dict[str, Any], loading: Loading) -> dict[str, Any]:
+    out, scoring = Path(plan.out), bool(plan.score_column)
+    columns = replace(columns, answer_column=plan.score_column)
+    sheet = columns.open(plan.data, labelled=scoring)
+    _require_room(plan, sheet)
+    content = hashlib.sha256()
+    for example in columns.examples(sheet, labelled=scoring):
+        content.update(repr(example).encode())
+
+    ensemble = loading.ensemble(plan.model)
+    from lora_ens.engine import distributed
+
+    size = ROWS_AT_ONCE * distributed.place()[1] * (1 if ensemble.backbone.device.type == "cpu" else 16)
+    for number, chunk in enumerate(_chunks(columns.examples(sheet, labelled=scoring), size)):
+        ensemble.check(chunk, 1 + number * size, **settings)
+    if not scoring and (why := ensemble.why_no_confidence(**settings)):
+        logger.warning("There will be no confidence. %s", why)
+    if not scoring and ensemble.threshold and (why := ensemble.why_no_abstention(**settings)):
+        logger.warning("No row will abstain. %s", why)
+    journal = Journal(out, f"{ensemble.identity(**settings)} {content.hexdigest()}")
+
+    def begin() -> int:
+        held.enter_context(locked(out.parent, f".{out.name}{LOCK}"))
+        return journal.resume()
+
+    with ExitStack() as held:
+        if done := distributed.on_main(begin):
+            logger.info("Resuming after row %d.", done)
+        with progress("Row", sheet.size, done) as advance:
+            for chunk in _chunks(columns.examples(sheet, labelled=scoring), size, done):
+                if scoring:
+                    predictions = ensemble.score(chunk, [example.answers[0] for example in chunk], **settings)
+                else:
+                    predictions = ensemble.predict(chunk, **settings)
+                if prints():
+                    journal.add([prediction.summary() for prediction in predictions])
+                advance(len(chunk))
+        return _finish(out, sheet, journal, scoring) if prints() else {}
+
+
+def _finish(out: Path, sheet: Sheet, journal: Journal, scoring: bool) -> dict[str, Any]:
+    counts = dict.fromkeys(["abstain", "cut_off", "excerpt", "choices"], 0)
+    for result in journal.results():
+        counts = {name: count + bool(result[name]) for name, count in counts.items()}
+    names = SCORES if scoring else ALWAYS
+    write_beside(
+        out, sheet, names + [name for name in ("excerpt", "choices") if counts[name]], journal.results
+    )
+    journal.path.unlink()
+    return {
+        "rows": sheet.size,
+        "abstained": counts["abstain"],
+        "cut_off": counts["cut_off"],
+        "excerpts": counts["excerpt"],
+    }
+
+
+def _regress(plan: Predict, spelling: Spelling) -> dict[str, Any]:
+    from lora_ens.cli.regression import Regression
+
+    job = Regression(plan.model, plan.data, spelling)
+    _require_room(plan, job.sheet)
+    fields = [f"{name}_{part}" for name in job.modalities for part in ("mean", "std", "weight")]
+    names = [*INTERVAL, *fields * (len(job.modalities) > 1)]
+
+    def results() -> Iterator[Row]:
+        for frame in job.frames():
+            forecast = job.model.forecast(frame)
+            parts = (
+                own[:, n] for n in range(len(job.modalities)) for own in (*forecast.parts, forecast.weights)
+            )
+            columns = (*forecast.fused, *job.model.interval_of(forecast, plan.level), *parts)
+            yield from (dict(zip(names, values)) for values in zip(*(column.tolist() for column in columns)))
+
+    write_beside(Path(plan.out), job.sheet, names, results)
+    return {"rows": job.sheet.size}
+
+
+def main(
+    plan: Predict,
+    columns: Columns,
+    answering: AnswerSettings,
+    loading: Loading,
+    spelling: Spelling,
+    output: Output,
+) -> None:
+    """Write a table's rows with the model's columns added. If it is stopped, the same command resumes."""
+    counts = (
+        _regress(plan, spelling)
+        if is_boosting(plan.model)
+        else _answer(plan, columns, asdict(answering), loading)
+    )
+    notes = {
+        "abstained": "to pass to a person",
+        "cut_off": "cut off",
+        "excerpts": "read from part of a long context",
+    }
+    said = "".join(f"; {counts[name]:,} {note}" for name, note in notes.items() if counts.get(name))
+    output.show({"out": plan.out, **counts}, f"Wrote {counts.get('rows', 0):,} rows to {plan.out}{said}.")

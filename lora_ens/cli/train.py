@@ -1,0 +1,105 @@
+"""`lora-ens train`."""
+
+import shlex
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from lora_ens.cli.output import Output
+from lora_ens.data.examples import Columns
+from lora_ens.data.files import require_writable
+from lora_ens.data.matching import matcher
+from lora_ens.errors import LoraEnsError
+from lora_ens.settings import DEFAULT_BACKBONE, AdapterSettings, Precision, Settings, TrainSettings
+
+
+@dataclass(frozen=True)
+class Train(Settings):
+    """What to train.
+
+    Args:
+        data: A table of examples, or hub:owner/name[:config][:split].
+        out: The folder to write. Default: adapters/ and the table's name.
+        overwrite: Replace a finished ensemble there, once the new one is trained.
+        start_from: An ensemble to go on training, in place of new members.
+        backbone: A Hub id or a local folder. Default: openai-community/gpt2.
+        precision: Of the backbone's weights. Default: fp32.
+        members: How many adapters to train.
+        seed: The first member's seed.
+        match: What counts as the same answer: exact (the default), squad, numeric, or an F1 threshold.
+        choices: The only answers allowed, for classification: such as yes,no, or auto for those in the table.
+        validation: What to calibrate on: auto, a share of the examples, a table, or none.
+        log_with: Accelerate's trackers, such as tensorboard.
+        push_to_hub: A Hub repository to upload the ensemble to.
+        private: Keep that repository private. One that is public already is then refused.
+    """
+
+    data: str
+    out: str | None = None
+    overwrite: bool = False
+    start_from: str | None = None
+    backbone: str | None = None
+    precision: Precision | None = None
+    members: int = 10
+    seed: int = 0
+    match: float | str | None = None
+    choices: list[str] | Literal["auto"] | None = None
+    validation: float | str = "auto"
+    log_with: list[str] | None = None
+    push_to_hub: str | None = None
+    private: bool = True
+
+
+def main(
+    plan: Train, columns: Columns, adapter: AdapterSettings, training: TrainSettings, output: Output
+) -> None:
+    """Train an ensemble and calibrate it. If it is stopped, the same command resumes."""
+    examples = columns.read(plan.data, labelled=True)
+    validation: Any = {"auto": "auto", "none": None}.get(str(plan.validation), plan.validation)
+    if isinstance(validation, str) and validation != "auto":
+        validation = columns.read(validation, labelled=True)
+    if plan.start_from and (
+        adapter != AdapterSettings() or (plan.members, plan.seed) != (Train.members, Train.seed)
+    ):
+        raise LoraEnsError(
+            "With --start_from the members exist already, so their number and shape cannot be set."
+        )
+    matcher(plan.match or "exact")
+    out = Path(plan.out or Path("adapters", Path(plan.data).name.partition(".")[0].replace(":", "-")))
+    require_writable(out)
+
+    from lora_ens import LoraEnsemble
+    from lora_ens.ensemble.resuming import train_into
+
+    def make() -> LoraEnsemble:
+        shared: dict[str, Any] = {"precision": plan.precision}
+        if plan.start_from:
+            return LoraEnsemble.from_pretrained(
+                plan.start_from, backbone=plan.backbone, match=plan.match, **shared
+            )
+        shared |= {"match": plan.match or "exact", **asdict(adapter)}
+        return LoraEnsemble(plan.backbone or DEFAULT_BACKBONE, plan.members, plan.seed, **shared)
+
+    options = {
+        "validation": validation,
+        "choices": plan.choices,
+        "log_with": plan.log_with,
+        **asdict(training),
+    }
+    asked = replace(plan, overwrite=False), adapter
+    ensemble = train_into(out, plan.overwrite, make, examples, asked, source={"data": plan.data}, **options)
+    why = ensemble.why_no_confidence()
+    record = {
+        "out": str(out),
+        "members": ensemble.members,
+        "examples": len(examples),
+        "why_no_confidence": why,
+    }
+    lines = [
+        f"Saved {len(ensemble.members)} members in {out}. Next:",
+        f'  lora-ens ask {shlex.quote(str(out))} "a prompt"',
+    ]
+    if plan.push_to_hub:
+        record["address"] = ensemble.push_to_hub(plan.push_to_hub, private=plan.private)
+        lines.insert(0, f"Pushed to {record['address']}.")
+    output.show(record, *lines)

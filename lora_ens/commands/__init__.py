@@ -1,1 +1,0 @@
-"""One module a subcommand. Each imports torch only once its input has been checked."""

@@ -1,0 +1,83 @@
+"""From an answer's measures to the probability that it is right."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lora_ens.confidence import Array
+from lora_ens.errors import LoraEnsError
+
+MIN_OF_EACH_OUTCOME = 5
+ENOUGH_FOR_ALL_MEASURES = 30  # of each outcome; with fewer, only likelihood is used
+# A saved calibrator names its own measures, so this list can change without touching stored ensembles.
+CALIBRATED_MEASURES = (
+    "likelihood",
+    "log_likelihood",
+    "token_log_likelihood",
+    "votes",
+    "entropy",
+    "peak_entropy",
+    "mutual_information",
+    "answer_reverse_mutual_information",
+)
+# Measures overlap heavily; the penalty keeps a few hundred rows from setting them at odds.
+PENALTY = 1 / 0.3
+
+Measured = Mapping[str, float] | None  # an answer's measures; None for one that cannot be right
+
+
+class CannotCalibrate(LoraEnsError):
+    """The answers are nearly all right, or nearly all wrong."""
+
+
+@dataclass(frozen=True)
+class Calibrator:
+    """A logistic regression, held as plain numbers."""
+
+    weights: dict[str, float]
+    intercept: float
+    # The most that each measure added to a logit in the examples. One far outside them adds no more.
+    ceilings: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def fit(
+        cls,
+        answers: Sequence[Measured],
+        right: Sequence[bool],
+        names: Sequence[str] = (),
+        usual: Sequence[str] = CALIBRATED_MEASURES,
+        penalty: float = PENALTY,
+    ) -> "Calibrator":
+        """Without `names`, the `usual` measures under their `penalty`, if there are enough answers."""
+        from sklearn.linear_model import LogisticRegression
+        from sklearn.preprocessing import StandardScaler
+
+        right = [hit for hit, answer in zip(right, answers) if answer]
+        answers = list(filter(None, answers))
+        hits, misses = sum(right), len(right) - sum(right)
+        if min(hits, misses) < MIN_OF_EACH_OUTCOME:
+            raise CannotCalibrate(
+                f"Calibration needs at least {MIN_OF_EACH_OUTCOME} right and {MIN_OF_EACH_OUTCOME} wrong "
+                f"answers to learn from, and found {hits} right and {misses} wrong."
+            )
+        if not names and min(hits, misses) < ENOUGH_FOR_ALL_MEASURES:
+            usual, penalty = ["likelihood"], PENALTY
+        names = names or usual
+        # Rounding keeps the scaler from blowing up a measure that is constant but for float noise.
+        features = _features(answers, names).round(5)
+        scaler = StandardScaler().fit(features)
+        model = LogisticRegression(C=1 / penalty, max_iter=1000).fit(scaler.transform(features), right)
+        weights = model.coef_[0] / scaler.scale_
+        intercept, ceilings = model.intercept_[0] - weights @ scaler.mean_, (features * weights).max(axis=0)
+        return cls(dict(zip(names, weights.tolist())), float(intercept), dict(zip(names, ceilings.tolist())))
+
+    def __call__(self, answers: Sequence[Measured]) -> Array:
+        terms = _features(answers, list(self.weights)) * list(self.weights.values())
+        ceilings = [self.ceilings.get(name, np.inf) for name in self.weights]
+        logits = np.minimum(terms, ceilings).sum(axis=1) + self.intercept
+        return np.exp(-np.logaddexp(0, -logits)) * list(map(bool, answers))
+
+
+def _features(answers: Sequence[Measured], names: Sequence[str]) -> Array:
+    return np.array([[own[name] if own else 0 for name in names] for own in answers]).reshape(-1, len(names))

@@ -1,0 +1,1 @@
+"""Files in and out, examples, and what counts as the same answer."""

@@ -1,0 +1,3 @@
+"""From an example's text to tokens."""
+
+Tokens = tuple[int, ...]

@@ -1,0 +1,1 @@
+"""One frozen backbone that runs many LoRA adapters in one forward pass."""

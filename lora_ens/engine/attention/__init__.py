@@ -1,0 +1,1 @@
+"""Tree attention and its KV cache: one interface, and a backend for each device."""

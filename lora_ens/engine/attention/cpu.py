@@ -1,0 +1,77 @@
+"""The CPU's attention backend: each key and value is written once, to its node's slot."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lora_ens.engine.attention.chunked import ChunkedLayout, are_long
+from lora_ens.engine.attention.dense import DenseLayout
+from lora_ens.engine.attention.interface import Backend, Cache, Layout, Starts
+from lora_ens.engine.attention.kv_cache import KVCache
+from lora_ens.engine.attention.sparse import SparseLayout
+from lora_ens.engine.tree import Tree
+
+# In units of one query meeting one key in a block: the same along a path, and copying a key into a block.
+PATH_COST, COPY_COST = 4, 30
+
+
+class CpuBackend(Backend):
+    # Enough for full-speed matmuls, while activations stay small beside the cache.
+    pass_tokens = training_tokens = 1024
+    batch_tokens, batch_answers = 4096, 52
+
+    def layout(self, trees: Sequence[Tree], starts: Starts) -> Layout:
+        return CpuLayout(trees, starts, self.softcap)
+
+    def cache(self, shape: tuple[int, int, int], limit: int) -> Cache:
+        return KVCache(shape, limit)
+
+
+class CpuLayout:
+    def __init__(self, trees: Sequence[Tree], starts: Starts, softcap: float | None) -> None:
+        self.kv_cache = trees[0].kv_cache
+        self.contexts = [(tree, starts[tree.tries[0]]) for tree in trees if tree.is_context]
+        slots = np.arange(sum(tree.pending for tree in trees))
+        for trie, start in starts.items():
+            if (
+                self.kv_cache is None
+            ):  # read once and never extended, so the pass's own keys are all there are
+                trie.addresses = list(range(start, start + len(trie.tokens)))
+            slots[start : start + len(trie.pending)] = trie.addresses[trie.cached :]
+        self.slots = torch.from_numpy(slots)
+        along_paths = PATH_COST * sum(trie.depth(node) + 1 for trie in starts for node in trie.pending)
+        self.layout: ChunkedLayout | Layout
+        if are_long(trees):
+            self.layout = ChunkedLayout(trees, starts, softcap)
+        elif along_paths < sum(map(_block_cost, trees)) and not softcap:
+            self.layout = SparseLayout(trees, starts)
+        else:
+            self.layout = DenseLayout(trees, starts, softcap)
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        query, key, value = query.float(), key.float(), value.float()
+        for tree, start in self.contexts:
+            span = slice(start, start + len(tree.tries[0].tokens))
+            keys, values = (F.pad(x[span].transpose(0, 1), (0, 0, 0, 1)).contiguous() for x in (key, value))
+            tree.cache[layer] = keys, values
+        if self.kv_cache is not None:
+            keys, values = self.kv_cache[layer]
+            key, value = keys.index_copy_(0, self.slots, key), values.index_copy_(0, self.slots, value)
+
+        def fetch(tree: Tree, addresses: list[int]) -> list[Tensor]:
+            own = [x[addresses].transpose(0, 1) for x in (key, value)]
+            before = tree.context.cache[layer] if tree.context else ()
+            return [torch.cat([old[:, :-1], x], dim=1) for old, x in zip(before, own)] or own
+
+        with torch.autocast("cpu", enabled=False):
+            if isinstance(self.layout, ChunkedLayout):
+                return self.layout.attend(query, fetch, scale)
+            return self.layout.attend(layer, query, key, value, scale)
+
+
+def _block_cost(tree: Tree) -> int:
+    lengths = [len(trie.tokens) for trie in tree.tries.values() if trie.pending]
+    return len(lengths) * (max(lengths) * (tree.width + COPY_COST) + tree.start * COPY_COST)

@@ -1,0 +1,106 @@
+"""Attention along each node's own path, for all trees at once. Nothing is padded or masked.
+
+A frozen context is met by all its queries together, and is never copied for a trie. Its keys and values end
+in a row of zeros, whose score stands in for the whole path; so one softmax weighs the two against each other.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lora_ens.engine.attention.interface import Starts
+from lora_ens.engine.attention.ragged import Ragged
+from lora_ens.engine.tree import Tree
+
+QUERIES_AT_A_TIME = 128  # of a context, so that their scores stay in the CPU's cache
+# Smaller weights would be denormal numbers, which are slow on a CPU.
+LEAST_SCORE = -60
+
+
+class SparseLayout:
+    def __init__(self, trees: Sequence[Tree], starts: Starts) -> None:
+        places, counts, slots = [], [], []
+        self.contexts: list[tuple[Tree, slice]] = []  # with their queries, which are ordered by tree
+        first = 0
+        for tree in trees:
+            own, end = tree.pending_nodes(starts), first + tree.pending
+            places.append(own.places[own.real])
+            counts.append(own.visible[own.real].sum(axis=1))
+            tries, _, nodes = (own.visible & own.real[..., None]).nonzero()
+            slots.append(own.addresses[tries, nodes])
+            if tree.context:
+                firsts = range(first, end, QUERIES_AT_A_TIME)
+                self.contexts += [(tree.context, slice(n, min(n + QUERIES_AT_A_TIME, end))) for n in firsts]
+            first = end
+        self.order, self.counts, self.slots = (
+            torch.from_numpy(np.concatenate(own)) for own in (places, counts, slots)
+        )
+        self.back = self.order.argsort()
+        self._pairs: Ragged | None = None
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Keys and values are [slots, heads, size]."""
+        return _Attend.apply(query, key, value, scale, self, layer)
+
+    def pairs(self, queries: Tensor, keys: Tensor) -> Ragged:
+        self._pairs = self._pairs or Ragged(self.counts, self.slots, len(queries), keys.shape)
+        return self._pairs
+
+    def by_head(self, x: Tensor) -> Tensor:
+        """[tokens, heads, size] -> [heads, queries, size]."""
+        return x.index_select(0, self.order).transpose(0, 1).contiguous()
+
+    def by_token(self, x: Tensor) -> Tensor:
+        return x.transpose(0, 1).contiguous().index_select(0, self.back)
+
+
+def _bmm(x: Tensor, held: Tensor) -> Tensor:
+    """Query heads that share a key head count as further queries."""
+    return torch.bmm(x.reshape(len(held), -1, x.shape[2]), held).view(*x.shape[:2], -1)
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, paths: SparseLayout, layer: int
+    ) -> Tensor:
+        query = paths.by_head(query).mul_(scale)
+        key, value = (x.transpose(0, 1).contiguous() for x in (key, value))
+        pairs = paths.pairs(query, key)
+        weights = pairs.dots(query, key)
+        top = pairs.reduce(weights, "max")
+        total = pairs.reduce(weights.sub_(pairs.spread(top)).clamp_(min=LEAST_SCORE).exp_(), "sum")
+        output = pairs.sum_by_query(weights.div_(pairs.spread(total)), value)
+
+        mass, share, on_contexts = top + total.log(), torch.ones_like(total), []
+        for context, span in paths.contexts:
+            keys, values = context.cache[layer]
+            scores = _bmm(query[:, span], keys.mT)
+            scores[..., -1] = mass[:, span]
+            on_context = scores.softmax(dim=2)
+            share[:, span] = on_context[..., -1]
+            output[:, span].mul_(on_context[..., -1:]).add_(_bmm(on_context, values))
+            on_contexts += [on_context] * any(ctx.needs_input_grad)
+        ctx.paths, ctx.layer, ctx.scale = paths, layer, scale
+        ctx.save_for_backward(query, key, value, weights, share, output, *on_contexts)
+        return paths.by_token(output)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, weights, share, output, *on_contexts = ctx.saved_tensors
+        paths = ctx.paths
+        pairs, grad = paths.pairs(query, key), paths.by_head(grads[0])
+        weights = weights * pairs.spread(share)
+        mean = torch.linalg.vecdot(grad, output)  # of the weights' gradients, under the weights
+        to_scores = pairs.dots(grad, value).sub_(pairs.spread(mean)).mul_(weights)
+        to_query = pairs.sum_by_query(to_scores, key)
+        for (context, span), on_context in zip(paths.contexts, on_contexts):
+            keys, values = context.cache[ctx.layer]
+            to_context = _bmm(grad[:, span], values.mT).sub_(mean[:, span, None]).mul_(on_context)
+            to_query[:, span].add_(_bmm(to_context, keys))
+        to_key, to_value = pairs.sum_by_slot(to_scores, query), pairs.sum_by_slot(weights, grad)
+        to_query = paths.by_token(to_query.mul_(ctx.scale))
+        return to_query, to_key.transpose(0, 1), to_value.transpose(0, 1), None, None, None

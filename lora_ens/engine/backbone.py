@@ -1,0 +1,207 @@
+"""The frozen model that all members share: Transformers' own classes, with our layers swapped in."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from pathlib import Path
+from typing import Any, get_args
+from weakref import WeakValueDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+from lora_ens.engine import distributed
+from lora_ens.engine.attention.cpu import CpuBackend
+from lora_ens.engine.attention.interface import Layout, tree_attention
+from lora_ens.engine.attention.paged import PagedBackend
+from lora_ens.engine.distributed import Device
+from lora_ens.engine.forward_context import ForwardContext, WantedOnly, run_block
+from lora_ens.engine.gelu import Gelu
+from lora_ens.engine.head import Head
+from lora_ens.engine.loading import parity, pretrained
+from lora_ens.engine.loading.architectures import ARCHITECTURES, Architecture, cache_shape, positions
+from lora_ens.engine.loading.fingerprint import difference
+from lora_ens.engine.loading.memory import discard, trim_heap
+from lora_ens.engine.loading.precision import multiplies_in_bf16, pack_weight
+from lora_ens.engine.lora import StackedLinear
+from lora_ens.engine.matmul import uses_onednn
+from lora_ens.errors import LoraEnsError, first_line
+from lora_ens.settings import Precision, require_one_of
+
+MOVED_ROWS = 4096
+ATTENTION = "lora_ens_tree"
+
+
+class Backbone:
+    """`weights` is the precision of the blocks' linear layers. The default device is Accelerate's."""
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        weights: Precision = "fp32",
+        revision: str | None = None,
+        device: Device = None,
+    ) -> None:
+        require_one_of("precision", weights, get_args(Precision))
+        self.name, self.weights, self.revision = _full_name(name), weights, revision
+        self.device = distributed.device_for(device)
+        # Most CPUs multiply bf16 far slower than fp32, so there a lower precision only saves memory.
+        usual = "bf16" if weights != "fp32" and self.device.type == "cuda" else "fp32"
+        arithmetic = distributed.mixed_precision(self.device) or usual
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(arithmetic, torch.float32)
+        # Where a CPU's matmuls are in bf16 anyway, training leaves their results so.
+        self.halved = multiplies_in_bf16(weights, self.device)
+        self.precision: str = arithmetic if weights == "fp32" else f"{weights} weights"
+
+        # Weights that will be packed stay as their file has them until then, mapped and not copied.
+        stored = torch.float32 if weights == "fp32" else "auto"
+        self.tokenizer, model, self.fingerprint = pretrained.load(self.name, stored, revision)
+        spec = ARCHITECTURES.get(model.config.model_type, Architecture())
+        self.dtype = torch.float32  # Transformers' head would lose too much under autocast to be compared
+        try:
+            self.positions, self.cache_shape = positions(model.config), cache_shape(model.config)
+            self._take_weights(model.requires_grad_(False).eval(), spec, dtype)
+            expected = parity.reference(model, self.device)
+            self._patch_blocks(model, spec)
+            parity.require_parity(self, expected, self.halved or dtype != torch.float32)
+        except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
+            raise LoraEnsError(f"Cannot run the backbone {self.name!r}: {first_line(error)}") from error
+        self.dtype = dtype
+        _loaded[self.name, weights, revision, self.device] = self
+
+    def __deepcopy__(self, _: Any) -> "Backbone":
+        return self  # it never changes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Packed weights suit only this machine, so a copy in another process loads its own."""
+        return _reloaded, (self.fingerprint, self.name, self.weights, self.revision, self.device.type)
+
+    def require_same(self, fingerprint: str, name: str, trained: object) -> None:
+        if what := difference(fingerprint, self.fingerprint):
+            raise LoraEnsError(
+                f"{trained} was trained on the backbone {name!r}, and the {what} of {self.name!r} "
+                "differ from those it had. Use the backbone that it was trained on."
+            )
+
+    def states(self, tokens: Tensor, positions: Tensor, layout: Layout, current: ForwardContext) -> Tensor:
+        """Run flat `tokens`; return the final states [wanted, hidden] of those that are wanted."""
+        dtype = torch.bfloat16 if self.halved and torch.is_grad_enabled() else self.dtype
+        with current.active(), torch.autocast(self.device.type, dtype, dtype != torch.float32):
+            output = self.body(
+                input_ids=tokens[None], position_ids=positions[None], use_cache=False, layout=layout
+            )
+        return output.last_hidden_state.squeeze(0).index_select(0, current.wanted).float()
+
+    def _take_weights(self, model: Any, spec: Architecture, dtype: torch.dtype) -> None:
+        """Move each weight to the device. `layers` has the blocks' linear ones, by the names PEFT knows."""
+        self.is_conv1d = any(isinstance(module, Conv1D) for module in model.modules())
+        self.layers: dict[str, StackedLinear] = {}
+        for name in [name for name, _ in model.get_submodule(spec.blocks).named_modules(prefix=spec.blocks)]:
+            module = model.get_submodule(name)
+            if type(module) in (nn.Linear, Conv1D):
+                weight = module.weight.data.to(self.device)
+                held = pack_weight(weight.T if type(module) is Conv1D else weight, self.weights, dtype)
+                discard(module.weight.data)
+                trim_heap()
+                self.layers[name] = StackedLinear(name, held, module.bias)
+                model.set_submodule(name, self.layers[name])
+            elif isinstance(module, NewGELUActivation):
+                model.set_submodule(name, Gelu())
+
+        head = model.get_submodule(spec.head)  # its weight is the input embeddings too, where they are tied
+        padded, tokens = _empty_head(head.weight, self.device), len(head.weight)
+        for own in model.parameters():  # once all are copied, the mapped file is let go
+            like = torch.empty_like(own, dtype=torch.float32, device=self.device)
+            own.data = _move(own.data, padded[:tokens] if own is head.weight else like)
+        bias = None if head.bias is None else F.pad(head.bias, (0, len(padded) - tokens))
+        self.head = Head(padded, tokens, bias, spec.logits and partial(spec.logits, model.config))
+        self.body: nn.Module = model.to(self.device).base_model
+
+    def _patch_blocks(self, model: Any, spec: Architecture) -> None:
+        AttentionInterface.register(ATTENTION, tree_attention)
+        model.set_attn_implementation(ATTENTION)
+        blocks = model.get_submodule(spec.blocks)
+        softcap = getattr(blocks[0].get_submodule(spec.attention), spec.attention_softcap, None)
+        self.attention = (CpuBackend if self.device.type == "cpu" else PagedBackend)(self.device, softcap)
+        blocks[-1].set_submodule(spec.mlp, WantedOnly(blocks[-1].get_submodule(spec.mlp)))
+        for number, block in enumerate(blocks):
+            block.forward = partial(run_block, number, block.forward)
+
+
+def _empty_head(like: Tensor, device: torch.device) -> Tensor:
+    """oneDNN is fastest on a head that is stored as [hidden, tokens], in rows of whole cache lines."""
+    tokens, hidden = like.shape
+    if not uses_onednn(device):
+        return torch.empty(tokens, hidden, dtype=torch.float32, device=device)
+    head = torch.empty(hidden, tokens + -tokens % 16, dtype=torch.float32).T
+    head[tokens:] = 0
+    return head
+
+
+def _move(weight: Tensor, target: Tensor) -> Tensor:
+    """A piece at a time, so that the weight is never held twice."""
+    for source, piece in zip(weight.split(MOVED_ROWS), target.split(MOVED_ROWS)):
+        piece.copy_(source)
+        discard(source)
+    return target
+
+
+_loaded: WeakValueDictionary[tuple[Any, ...], Backbone] = WeakValueDictionary()
+
+
+def shared_backbone(
+    name: str, weights: Precision = "fp32", revision: str | None = None, device: Device = None
+) -> Backbone:
+    """The backbone that is already loaded so, if there is one."""
+    key = _full_name(name), weights, revision, distributed.device_for(device)
+    return _loaded.get(key) or Backbone(*key)
+
+
+def _reloaded(fingerprint: str, name: str, *options: Any) -> Backbone:
+    backbone = shared_backbone(name, *options)
+    backbone.require_same(fingerprint, name, "The copied ensemble")
+    return backbone
+
+
+_sharing = ContextVar("sharing", default=False)
+
+
+@contextmanager
+def sharing_backbones() -> Iterator[None]:
+    """Within this, ensembles take a backbone that is loaded already. Outside, its files may have changed."""
+    token = _sharing.set(True)
+    try:
+        yield
+    finally:
+        _sharing.reset(token)
+
+
+def load_backbone(
+    given: "str | os.PathLike[str] | Backbone",
+    weights: Precision | None,
+    default: Precision,
+    revision: str | None,
+    device: Device,
+) -> Backbone:
+    """One that is given loaded serves as it is, unless another precision or device is asked for."""
+    if not isinstance(given, Backbone):
+        return (shared_backbone if _sharing.get() else Backbone)(
+            str(given), weights or default, revision, device
+        )
+    wish = weights or given.weights, distributed.device_for(device or given.device)
+    return (
+        given
+        if wish == (given.weights, given.device)
+        else shared_backbone(given.name, wish[0], given.revision, wish[1])
+    )
+
+
+def _full_name(name: str | os.PathLike[str]) -> str:
+    """A saved ensemble must find a local backbone from any working directory."""
+    return str(Path(name).resolve()) if Path(name).is_dir() else str(name)

@@ -1,0 +1,1 @@
+"""From a pretrained model on disk to weights that the engine can multiply."""

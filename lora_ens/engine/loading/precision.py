@@ -1,0 +1,57 @@
+"""How a frozen weight is held at each precision.
+
+Activations are never quantised as in LLM.int8, which would make an answer depend on the prompts beside it.
+"""
+
+import mmap
+
+import torch
+from torch import Tensor
+
+from lora_ens.engine.matmul import Weight, packed, uses_onednn
+from lora_ens.errors import LoraEnsError
+from lora_ens.settings import Precision
+
+
+def has_bf16_matmul() -> bool:
+    """Whether this CPU has instructions for them. Others multiply bf16 far slower than fp32."""
+    return getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+
+
+def multiplies_in_bf16(precision: Precision, device: torch.device) -> bool:
+    """Whether a CPU multiplies such weights in bf16."""
+    return precision == "bf16" and uses_onednn(device, torch.bfloat16) and has_bf16_matmul()
+
+
+def pack_weight(weight: Tensor, precision: Precision, arithmetic: torch.dtype) -> Weight:
+    """`weight` is [out, in]. The result shares no memory with it."""
+    shape = weight.shape
+    if precision == "fp32":
+        return _ready(weight.to(arithmetic))
+    if precision == "bf16":
+        rounded = weight.to(torch.bfloat16, memory_format=torch.contiguous_format, copy=True)
+        if multiplies_in_bf16(precision, weight.device):
+            return _ready(rounded)
+        return Weight(shape, lambda: rounded.to(arithmetic))
+    try:
+        from bitsandbytes import functional
+    except ImportError as error:
+        raise LoraEnsError(
+            f"The precision {precision} needs bitsandbytes: pip install bitsandbytes"
+        ) from error
+    if precision == "int8":
+        codes, scales, _ = functional.int8_vectorwise_quant(weight.contiguous().half())
+        steps = (scales[:, None] / 127).to(arithmetic)
+        return Weight(shape, lambda: codes * steps)
+    codes, state = functional.quantize_4bit(weight.contiguous().float(), quant_type="nf4")
+    return Weight(shape, lambda: functional.dequantize_4bit(codes, state).to(arithmetic))
+
+
+def _ready(weight: Tensor) -> Weight:
+    if uses_onednn(weight.device, weight.dtype):
+        # On the heap, the passing copies would leave holes of a third of the model's size.
+        passing = torch.frombuffer(mmap.mmap(-1, weight.nbytes), dtype=weight.dtype).view(weight.shape)
+        weight = packed(passing.copy_(weight))
+    else:
+        weight = weight.clone(memory_format=torch.contiguous_format)
+    return Weight(weight.shape, lambda: weight)

@@ -1,0 +1,70 @@
+"""Matmul with a frozen weight.
+
+On x86 it goes to oneDNN, which beats the default BLAS at few rows, and at any size on AMD's CPUs. torch's
+operators for it are private, so each type is tried once, and F.linear serves where they fail.
+"""
+
+import platform
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+TYPICAL_ROWS = 128
+
+
+def packed(weight: Tensor) -> Tensor:
+    """In oneDNN's layout, which it would otherwise make at each call."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+@cache
+def _onednn_takes(dtype: torch.dtype) -> bool:
+    x = torch.arange(4, dtype=dtype, device="cpu").view(2, 2)
+    try:
+        return torch.equal(_onednn(x, packed(x), x[1]), F.linear(x, x, x[1]))
+    except (AttributeError, RuntimeError, TypeError):  # as for bf16 on a CPU with only AVX2
+        return False
+
+
+def uses_onednn(device: torch.device, dtype: torch.dtype = torch.float32) -> bool:
+    return ONEDNN and device.type == "cpu" and _onednn_takes(dtype)
+
+
+def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """[rows, in] and [out, in] -> [rows, out], in the weight's type and with no gradient."""
+    x, bias = x.to(weight.dtype), None if bias is None else bias.to(weight.dtype)
+    if uses_onednn(x.device, x.dtype):
+        return _onednn(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+class Weight(NamedTuple):
+    """However it is held, `unpack` gives it as `matmul` takes it."""
+
+    shape: torch.Size  # [out, in]
+    unpack: Callable[[], Tensor]
+
+    def matmul(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return _Matmul.apply(x, self, bias) if x.requires_grad else matmul(x, self.unpack(), bias).to(x.dtype)
+
+
+class _Matmul(torch.autograd.Function):
+    """It unpacks again for the gradient. Autograd would keep every layer's unpacked weight."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        return matmul(x, weight.unpack(), bias).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        return matmul(grads[0], ctx.weight.unpack().to_dense().T).to(grads[0].dtype), None, None

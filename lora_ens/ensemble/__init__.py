@@ -1,0 +1,1 @@
+"""`LoraEnsemble` and its storage."""

@@ -1,0 +1,67 @@
+"""Training into a folder, so that the same command can be run again after a kill at any moment."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from lora_ens.data.files import locked, replacing
+from lora_ens.data.model_hub import BOOSTING_MODEL
+from lora_ens.data.seeds import digest
+from lora_ens.engine import distributed
+from lora_ens.ensemble import storage
+from lora_ens.ensemble.model import LoraEnsemble
+from lora_ens.errors import LoraEnsError
+from lora_ens.training.checkpoint import run_of
+
+CHECKPOINT = "checkpoint.safetensors"
+SAVING = ".request"  # while a trained ensemble is saved, a hash of what was asked for
+
+
+def train_into(
+    out: Path, overwrite: bool, make: Callable[[], LoraEnsemble], examples: Any, plan: object, **options: Any
+) -> LoraEnsemble:
+    """Fit what `make` gives, with a checkpoint in `out`, and save it there. `plan` is what `make` reads."""
+    checkpoint, saving = out / CHECKPOINT, out / SAVING
+    request = digest(*map(repr, (plan, options, *examples)))
+
+    def begin() -> bool:
+        """Whether there is training left to do."""
+        held.enter_context(locked(out))
+        if (out / BOOSTING_MODEL).exists():
+            raise LoraEnsError(f"{out} holds a boosting model. Pass another --out.")
+        if not storage.has_manifest(out):
+            return True
+        # Killed between the save and the removal of the checkpoint.
+        saved_since = checkpoint.exists() and storage.saved_at(out) >= checkpoint.stat().st_mtime_ns
+        if saved_since and run_of(checkpoint) == storage.read_manifest(out).run:
+            storage.finish_save(out)
+            if saving.is_file() and saving.read_text() == request:
+                return False
+            finish()  # it was another request's
+        if not overwrite:
+            raise LoraEnsError(
+                f"{out} already holds a finished ensemble. To replace it, pass --overwrite "
+                "(to make, OVERWRITE=1); to keep it, another --out (OUT=)."
+            )
+        return True
+
+    def note_request() -> None:
+        with replacing(saving) as partial:
+            partial.write_text(request)
+
+    def finish() -> None:
+        checkpoint.unlink()
+        saving.unlink(missing_ok=True)
+
+    with ExitStack() as held:
+        if distributed.on_main(begin):
+            ensemble = make()
+            ensemble.require_room(out)
+            ensemble.fit(examples, checkpoint=checkpoint, **options)
+            distributed.on_main(note_request)
+            ensemble.save_pretrained(out)
+        else:
+            ensemble = LoraEnsemble.from_pretrained(out)
+        distributed.on_main(finish)
+    return ensemble

@@ -1,0 +1,1 @@
+"""A regressor beside its controls."""

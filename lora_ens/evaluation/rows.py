@@ -1,0 +1,79 @@
+"""An evaluation's per-example rows. Every table and figure is made from these, without the model."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from lora_ens.data.files import replacing
+from lora_ens.errors import LoraEnsError, first_line
+from lora_ens.evaluation.folder import ROWS, require_room
+
+FORMAT_VERSION = 2
+READABLE_VERSIONS = (1, 2)  # version 2 only adds keys, which have defaults
+
+# How a row's answers were written: the product's default, or one of the paper's two sampling protocols.
+GREEDY, SAMPLED, TEN_SAMPLES = "greedy", "sampled", "ten samples"
+
+
+@dataclass(frozen=True)
+class Graded:
+    answer: str
+    right: bool
+    f1: float
+    cut_off: bool
+    confidence: float | None
+    measures: dict[str, float]
+    abstain: bool | None = None
+    choice_probability: float | None = None
+
+
+@dataclass(frozen=True)
+class Row:
+    step: str | None  # of the ladder; None for the held-out questions
+    decoding: str
+    group: str  # rows that share a passage share this
+    kind: str
+    prompt: str
+    golds: list[str]
+    tokens: list[tuple[str, float]]  # the chosen answer's, each with its mean probability
+    chosen: Graded
+    members: list[Graded]  # each member's own answer, judged by itself
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    about: dict[str, Any]  # task, backbone, members, settings
+    rows: list[Row]
+
+    def select(self, step: str | None, decoding: str = GREEDY) -> list[Row]:
+        return [row for row in self.rows if (row.step, row.decoding) == (step, decoding)]
+
+    @property
+    def steps(self) -> list[str]:
+        return list(dict.fromkeys(row.step for row in self.rows if row.step is not None))
+
+    def write(self, folder: Path) -> None:
+        """A first line about the run, then one line a row."""
+        records = [{"format_version": FORMAT_VERSION, **self.about}, *map(asdict, self.rows)]
+        require_room(folder, [ROWS])
+        with replacing(folder / ROWS) as partial:
+            partial.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Evaluation":
+        path = folder / ROWS
+        try:
+            about, *records = map(json.loads, path.read_bytes().splitlines())
+            if (version := about.pop("format_version")) in READABLE_VERSIONS:
+                return cls(about, [_row(**record) for record in records])
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise LoraEnsError(f"{path} is missing or damaged: {first_line(error)}") from error
+        raise LoraEnsError(f"{path} has format version {version!r}, not {FORMAT_VERSION}. Upgrade lora-ens.")
+
+
+def _row(chosen: dict, members: list[dict], tokens: list[list], **rest: Any) -> Row:
+    pairs = [(text, probability) for text, probability in tokens]
+    return Row(
+        chosen=Graded(**chosen), members=[Graded(**member) for member in members], tokens=pairs, **rest
+    )

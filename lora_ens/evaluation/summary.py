@@ -1,0 +1,178 @@
+"""The tables of an evaluation."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from lora_ens.data.examples import grouped
+from lora_ens.errors import LoraEnsError
+from lora_ens.evaluation.metrics import Estimate, aurc, auroc, brier, centred_ece, mean, prr
+from lora_ens.evaluation.rows import Evaluation
+from lora_ens.evaluation.statistics import Sides, Statistic, average, calibrated, paper_estimators, ranking
+from lora_ens.evaluation.table import Cell, Table
+
+SIDES = ["ensemble", "single", "difference"]
+SHIFT_HEADLINES = ("confidence", "entropy")
+MAX_KINDS = 5
+
+
+def tables(evaluation: Evaluation) -> Iterator[Table]:
+    held_out = Sides(evaluation.select(None))
+    yield from overview(evaluation)
+    yield from _by_kind(held_out)
+    yield from _by_measure(held_out)
+    if evaluation.steps:
+        yield _estimators(evaluation)
+        yield _confidence_by_step(evaluation)
+        yield from _shift(evaluation, _scores(held_out))
+
+
+def overview(evaluation: Evaluation) -> Iterator[Table]:
+    sides = Sides(evaluation.select(None))
+    yield _headline(evaluation, sides)
+    answers = sides.ensemble
+    rows: list[list[Cell]] = []
+    if sides.rows[0].chosen.choice_probability is not None:
+        commonest = Counter(row.golds[0] for row in sides.rows).most_common(1)[0][0]
+        always = np.array([commonest in row.golds for row in sides.rows])
+        rows.append(["exact match of the majority class", Estimate.of(mean(always, sides.counts))])
+        rows.append(
+            [
+                "ECE of the choice's probability",
+                Estimate.of(answers.rate(centred_ece, answers.values("choice_probability"))),
+            ]
+        )
+    if sides.rows[0].chosen.abstain is not None:
+        accepted = 1 - answers.values("abstain")
+        rows.append(["answered", Estimate.of(mean(accepted, sides.counts))])
+        rows.append(["wrong among those", Estimate.of(mean(1 - answers.right, sides.counts * accepted))])
+    if rows:
+        yield Table("Choices and abstention", "", ["", "ensemble"], rows)
+
+
+def _grades(evaluation: Evaluation) -> dict[str, str]:
+    """Word F1 means something only under SQuAD's normalisation."""
+    return {"exact match": "right"} | ({"F1": "f1"} if evaluation.about["match"] == "squad" else {})
+
+
+def _scores(sides: Sides) -> list[str]:
+    return ["confidence", *sides.rows[0].chosen.measures]
+
+
+def _headline_statistics(evaluation: Evaluation) -> dict[str, Statistic]:
+    means = _grades(evaluation) | {name: name for name in ("likelihood", "disagreement", "confidence")}
+    return {label: average(name) for label, name in means.items()} | {
+        "AUROC of confidence": ranking(auroc, "confidence"),
+        "AURC of confidence": ranking(aurc, "confidence"),
+        "PRR of confidence": ranking(prr, "confidence"),
+        "ECE of confidence": calibrated(centred_ece, "confidence"),
+        "Brier of confidence": calibrated(brier, "confidence"),
+    }
+
+
+def _headline(evaluation: Evaluation, sides: Sides) -> Table:
+    about = evaluation.about
+    note = (
+        "Single is the mean over members, each answering alone with a calibrator of its own. Brackets are "
+        "95% bootstrap intervals, by passage; differences are paired. Lower AURC, ECE and Brier are better."
+    )
+    if about["why_no_confidence"]:
+        note += f" There is no confidence. {about['why_no_confidence']}"
+    rows: list[list[Cell]] = [
+        [label, *sides.both(own)] for label, own in _headline_statistics(evaluation).items()
+    ]
+    risk = ranking(aurc, "confidence")
+    with np.errstate(invalid="ignore", divide="ignore"):  # members may never be wrong
+        rows.append(
+            ["AURC, relative to single", "", "", Estimate.of(risk(sides.ensemble) / sides.single(risk) - 1)]
+        )
+    title = f"{about['task']}: answers to {len(sides.rows):,} {about['settings']['part']} questions"
+    return Table(title, note, ["", *SIDES], rows)
+
+
+def _by_kind(sides: Sides) -> Iterator[Table]:
+    kinds = sorted(grouped(sides.rows, lambda row: row.kind), key=lambda own: own[0].kind)
+    if 1 < len(kinds) <= MAX_KINDS:
+        rows: list[list[Cell]] = [
+            [own[0].kind, len(own), *Sides(own).both(average("right"))] for own in kinds
+        ]
+        yield Table("Exact match by kind of question", "Greedy answers.", ["kind", "questions", *SIDES], rows)
+
+
+def _by_measure(sides: Sides) -> Iterator[Table]:
+    ranked = (
+        "Telling right answers from wrong ones. A single model has no disagreement, so is at chance there."
+    )
+    folded = "Each measure but confidence is calibrated alone, on the other four of five folds of these rows."
+    for label, metric, statistic, note in [
+        ("AUROC", auroc, ranking, ranked),
+        ("AURC", aurc, ranking, ranked),
+        ("PRR", prr, ranking, ranked),
+        ("ECE", centred_ece, calibrated, folded),
+        ("Brier", brier, calibrated, folded),
+    ]:
+        rows: list[list[Cell]] = [[name, *sides.both(statistic(metric, name))] for name in _scores(sides)]
+        yield Table(f"{label} by measure", note, ["measure", *SIDES], rows, detail=label != "AUROC")
+
+
+def _estimators(evaluation: Evaluation) -> Table:
+    columns = _grades(evaluation) | {"likelihood": "likelihood", "disagreement": "disagreement"}
+    rows: list[list[Cell]] = [
+        [step, len(evaluation.select(step)), estimator, *values]
+        for step in evaluation.steps
+        for estimator, values in paper_estimators(evaluation, step, list(columns.values())).items()
+    ]
+    note = f"Answers are sampled at temperature 1, as in the paper. {evaluation.about['note']}"
+    return Table(
+        "The three estimators along the ladder", note, ["step", "questions", "estimator", *columns], rows
+    )
+
+
+def _confidence_by_step(evaluation: Evaluation) -> Table:
+    rows: list[list[Cell]] = []
+    for step in evaluation.steps:
+        sides = Sides(evaluation.select(step))
+        right, confidence = sides.both(average("right")), sides.both(average("confidence"))
+        rows.append([step, right[0], confidence[0], right[1], confidence[1]])
+    header = [
+        "step",
+        "ensemble: exact match",
+        "ensemble: confidence",
+        "single: exact match",
+        "single: confidence",
+    ]
+    return Table("Confidence beside accuracy along the ladder", "Greedy answers.", header, rows)
+
+
+def _shift(evaluation: Evaluation, scores: list[str]) -> Iterator[Table]:
+    familiar, steps = evaluation.about["familiar"], evaluation.steps
+    if familiar not in steps[:-1]:
+        return
+    rows: list[list[Cell]] = []
+    for step in steps[steps.index(familiar) + 1 :]:
+        sides = Sides(evaluation.select(familiar) + evaluation.select(step))
+        is_familiar = np.array([row.step == familiar for row in sides.rows], float)
+        rows += [[step, name, *sides.both(ranking(auroc, name, is_familiar))] for name in scores]
+    note = f"AUROC for telling a step's questions from those of the step {familiar!r}, from greedy answers."
+    header = ["step", "measure", *SIDES]
+    yield Table("Noticing the shift", note, header, [row for row in rows if row[1] in SHIFT_HEADLINES])
+    yield Table("Noticing the shift, by every measure", note, header, rows, detail=True)
+
+
+def comparison(evaluation: Evaluation, other: Evaluation) -> Table:
+    """Two ensembles on the same held-out questions, with paired intervals."""
+    ours, theirs = Sides(evaluation.select(None)), Sides(other.select(None))
+    if sorted((row.group, row.prompt) for row in ours.rows) != sorted(
+        (row.group, row.prompt) for row in theirs.rows
+    ):
+        raise LoraEnsError(
+            "The two evaluations hold different questions. Give both the same task, part and limit."
+        )
+    rows: list[list[Cell]] = []
+    for label, statistic in _headline_statistics(evaluation).items():
+        one, two = statistic(ours.ensemble), statistic(theirs.ensemble)
+        rows.append([label, *map(Estimate.of, (one, two, one - two))])
+    return Table(
+        "Against the other evaluation", "Differences are paired.", ["", "this", "other", "difference"], rows
+    )

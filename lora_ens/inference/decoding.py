@@ -1,0 +1,87 @@
+"""Decoding. A finished answer leaves the batch, and the last few use speculative decoding."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+
+import numpy as np
+import torch
+
+from lora_ens.data.tokenization import Tokens
+from lora_ens.engine import head
+from lora_ens.engine.backbone import Backbone
+from lora_ens.engine.head import Step, TokenScore
+from lora_ens.engine.tree import Trie
+from lora_ens.inference.speculative import speculative_draft
+
+# Up to this many rows, a pass spends most of its time reading the weights, so more rows cost little.
+CHEAP_ROWS = 48
+
+
+@dataclass(eq=False)
+class Decoder:
+    """One answer as one member writes it."""
+
+    trie: Trie
+    nodes: list[int]  # its last token's, then those of a speculative draft; none once it has ended
+    room: int  # the most tokens it may have
+    stream: np.random.Generator
+    source: Tokens  # the context and prompt
+    steps: list[Step] = field(default_factory=list)
+    scores: list[TokenScore] = field(default_factory=list)  # on its tokens, while all members wrote alike
+    _settled: int = 0  # the trie's size before the speculated tokens
+
+    def speculate(self, most: int) -> None:
+        """It must be alone in its trie, so that rejected tokens can be taken off the trie's end."""
+        self._settled = len(self.trie.tokens)
+        written = tuple(step[0] for step in self.steps)
+        for token in speculative_draft(self.source, written, min(most, self.room - len(written) - 1)):
+            self.nodes.append(self.trie.child(self.nodes[-1], token, wanted=True))
+
+    def take(self, steps: Sequence[Step], end: int) -> None:
+        """Keep the steps, one for each node, as far as the speculated tokens held."""
+        held = 0
+        while held + 1 < len(steps) and end != steps[held][0] == self.trie.tokens[self.nodes[held + 1]]:
+            held += 1
+        if held + 1 < len(steps):
+            self.trie.cut(max(self._settled, self.nodes[held] + 1))
+        self.steps += steps[: held + 1]
+        token = self.steps[-1][0]
+        ended = token == end or len(self.steps) == self.room
+        self.nodes = [] if ended else [self.trie.child(self.nodes[held], token, wanted=True)]
+
+
+def decode(
+    backbone: Backbone,
+    decoders: Sequence[Decoder],
+    temperature: float,
+    forward: Callable[[], None],
+    members: int | None,
+) -> None:
+    """Extend the decoders to their ends. `forward` passes their tries' pending nodes through the backbone.
+
+    With `members`, each prompt has so many decoders in a row, one from every member of the ensemble.
+    """
+    end = backbone.tokenizer.eos_token_id
+    alike = [decoders[n : n + members] for n in range(0, len(decoders), members)] if members else []
+    while decoders:
+        # A sample would spend its random numbers on rejected tokens, and so depend on its batch.
+        if not temperature and (spare := CHEAP_ROWS // len(decoders) - 1) > 0:
+            writers = Counter(decoder.trie for decoder in decoders)
+            for decoder in decoders:
+                if writers[decoder.trie] == 1:
+                    decoder.speculate(spare)
+        forward()
+        alike = [own for own in alike if all(len(decoder.nodes) == 1 for decoder in own)]
+        decoders = list(dict.fromkeys(chain(*alike, decoders)))
+        states = torch.stack([decoder.trie.states[node] for decoder in decoders for node in decoder.nodes])
+        streams = [decoder.stream for decoder in decoders]
+        steps, scores = head.sample(backbone.head, states, temperature, streams, len(alike), members or 1)
+        for decoder, score in zip(decoders, scores):
+            decoder.scores.append(score)
+        left = iter(steps)
+        for decoder in decoders:
+            decoder.take([next(left) for _ in decoder.nodes], end)
+        decoders = [decoder for decoder in decoders if decoder.nodes]
+        alike = [own for own in alike if len({decoder.steps[-1][0] for decoder in own}) == 1]

@@ -1,0 +1,121 @@
+"""A prediction for each prompt: every member decodes a draft, one draft wins, and every member scores it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lora_ens.confidence.measures import Evidence
+from lora_ens.data.seeds import seed_for, stream
+from lora_ens.data.tokenization.template import Prompt
+from lora_ens.engine.batching import Bundle
+from lora_ens.engine.head import TokenScore
+from lora_ens.inference.decoding import Decoder, decode
+from lora_ens.inference.prediction import Prediction
+from lora_ens.inference.recording import Recorder
+from lora_ens.inference.runner import Runner, Trees
+from lora_ens.inference.scoring import Scoring
+from lora_ens.inference.voting import Candidate
+from lora_ens.settings import AnswerSettings
+
+SAMPLES_OF_ONE_MODEL = 10
+# Most answers end well before max_new_tokens. Batches are planned for this many tokens an answer, and
+# planned again for more if the cache fills; seeds belong to prompts, so that changes no result.
+EXPECTED_ANSWER_TOKENS = 12
+
+
+class _CacheFull(Exception):
+    """Its argument is the length that the longest answer had reached."""
+
+
+@dataclass
+class Generation:
+    runner: Runner
+    recorder: Recorder
+    settings: AnswerSettings
+    rank: Callable[..., list[Candidate]]
+
+    def run(self, prompts: Sequence[Prompt]) -> Iterator[dict[int, Prediction]]:
+        """Yield each batch's predictions under their prompts' indices."""
+        left, expected = set(range(len(prompts))), EXPECTED_ANSWER_TOKENS
+        while indices := sorted(left):
+            waiting = [prompts[index] for index in indices]
+            rooms = [self._room(prompt) for prompt in waiting]
+            answer_tokens = [self._samples * min(room, expected) for room in rooms]
+            self.runner.aim_for((sum(own.length for own in waiting) + sum(answer_tokens)) / len(waiting))
+            try:
+                for batch in self.runner.batches(waiting, answer_tokens):
+                    done = self._run_batch(waiting, batch, may_replan=expected < max(rooms))
+                    left -= {indices[index] for index in done}
+                    yield {indices[index]: prediction for index, prediction in done.items()}
+            except _CacheFull as full:
+                expected = 2 * max(expected, *full.args)
+
+    @property
+    def _samples(self) -> int:
+        return SAMPLES_OF_ONE_MODEL if self.settings.estimator == "single_sampled" else 1
+
+    def _room(self, prompt: Prompt) -> int:
+        # An answer's last token is never an input, so it needs no position.
+        room = self.runner.backbone.positions - prompt.length + 1
+        return min(room, self.settings.max_new_tokens or room)
+
+    def _run_batch(
+        self, prompts: Sequence[Prompt], batch: list[Bundle], may_replan: bool
+    ) -> dict[int, Prediction]:
+        settings = self.settings
+        drafts: dict[int, list[Prediction]] = {index: [] for bundle in batch for index in bundle.indices}
+        known: dict[Prediction, list[TokenScore]] = {}
+        for trees in self.runner.trees(batch):
+            for index, own in self._decode(prompts, trees, may_replan):
+                tokens, logprobs, entropy = zip(*own.steps)
+                evidence = Evidence.of_one_member(np.array(logprobs), np.array(entropy))
+                drafts[index].append(draft := self.recorder.record(prompts[index], tokens, evidence))
+                known[draft] = own.scores
+
+        entries = []
+        for index, written in drafts.items():
+            ties = stream(settings.seed, prompts[index]) if settings.sampling_temperature else None
+            ranked = self.rank(written, ties=ties)[: None if settings.choose == "likelihood" else 1]
+            entries += [(index, entry) for entry in ranked]
+        answers = [tuple(entry.draft.token_ids) for _, entry in entries]
+        scoring = Scoring([prompts[n] for n, _ in entries], answers, [known[e.draft] for _, e in entries])
+        scored = scoring.after_decoding(self.runner, [trees[index] for index, _ in entries])
+
+        candidates: dict[int, list[Prediction]] = {index: [] for index in drafts}
+        for (index, entry), answer, found in zip(entries, answers, scored):
+            candidates[index].append(
+                self.recorder.record(prompts[index], answer, replace(found, votes=entry.votes))
+            )
+        return {index: self._winner(own, drafts[index]) for index, own in candidates.items()}
+
+    def _decode(self, prompts: Sequence[Prompt], trees: Trees, may_replan: bool) -> list[tuple[int, Decoder]]:
+        runner, distinct, decoders = self.runner, dict.fromkeys(trees.values()), []
+        for index, tree in trees.items():
+            prompt = prompts[index]
+            prompt_seed, source = seed_for(self.settings.seed, prompt), prompt.frozen + prompt.adapted
+            for member, trie in tree.tries.items():
+                [node] = trie.add(prompt.adapted, wanted=1)
+                for sample in range(self._samples):
+                    random = stream(prompt_seed, runner.stack.members[member].name, sample)
+                    decoders.append((index, Decoder(trie, [node], self._room(prompt), random, source)))
+
+        def step() -> None:
+            if may_replan and not runner.fits(distinct):
+                raise _CacheFull(max(len(own.steps) for _, own in decoders))
+            runner.forward(distinct)
+
+        one_each = self._samples == 1 and len(decoders) == len(trees) * len(runner.members)
+        members = len(runner.members) if one_each else None
+        decode(
+            runner.backbone, [own for _, own in decoders], self.settings.sampling_temperature, step, members
+        )
+        return decoders
+
+    def _winner(self, candidates: list[Prediction], drafts: list[Prediction]) -> Prediction:
+        record = max(candidates, key=lambda own: own.measures["log_likelihood"])
+        measures = dict(record.measures)
+        if self._samples > 1:  # the paper's second estimator is a spread over samples, not over members
+            likelihoods = np.array([draft.likelihood for draft in drafts])
+            measures |= {"likelihood": float(likelihoods.mean()), "disagreement": float(likelihoods.std())}
+        return replace(record, measures=measures, drafts=drafts, candidates=candidates)

@@ -1,0 +1,84 @@
+"""One call of `predict` or `score`, from examples to their predictions in order."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from lora_ens.confidence.calibration import Calibrator
+from lora_ens.data.examples import Example
+from lora_ens.data.matching import Same
+from lora_ens.data.progress import progress
+from lora_ens.data.tokenization import Tokens
+from lora_ens.data.tokenization.template import Encoder, Prompt
+from lora_ens.engine import distributed
+from lora_ens.inference.choices import choose
+from lora_ens.inference.generation import Generation
+from lora_ens.inference.prediction import Prediction
+from lora_ens.inference.recording import Recorder
+from lora_ens.inference.runner import Runner
+from lora_ens.inference.scoring import score_answers
+from lora_ens.inference.voting import rank
+from lora_ens.settings import AnswerSettings
+
+
+class Pipeline:
+    """It refuses an example that is too long when it is made, numbering them from `first`."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        encoder: Encoder,
+        settings: AnswerSettings,
+        examples: Sequence[Example],
+        first: int,
+    ) -> None:
+        self.runner, self.encoder, self.settings, self.first = runner, encoder, settings, first
+        self.recorder = Recorder(encoder, examples, first)
+        self.prompts = self.recorder.prompts
+        if settings.choices:
+            self.answers(
+                [max(settings.choices, key=lambda own: len(*encoder.answers([own])))] * len(examples)
+            )
+
+    def answers(self, texts: Sequence[str]) -> list[Tokens]:
+        """One for each prompt, if there is room for it."""
+        answers = self.encoder.answers(texts)
+        self.encoder.require_room(self.prompts, answers, self.first)
+        return answers
+
+    def generate(self, same: Same, reranker: Calibrator | None) -> list[Prediction]:
+        ranking = partial(rank, same=same, reranker=reranker)
+        generation = Generation(self.runner, self.recorder, self.settings, ranking)
+        return self._gather("Answering", lambda _, prompts: generation.run(prompts))
+
+    def choose(self, choices: Sequence[str], trained: bool) -> list[Prediction]:
+        return self._gather(
+            "Answering", lambda _, own: choose(self.runner, self.recorder, own, choices, trained)
+        )
+
+    def score(self, answers: Sequence[Tokens]) -> list[Prediction]:
+        def work(indices: list[int], prompts: list[Prompt]) -> Iterator[dict[int, Prediction]]:
+            own = [answers[index] for index in indices]
+            for batch in score_answers(self.runner, prompts, own):
+                yield {n: self.recorder.record(prompts[n], own[n], found) for n, found in batch.items()}
+
+        return self._gather("Scoring", work)
+
+    def _gather(self, label: str, work: Callable[..., Iterator[dict[int, Prediction]]]) -> list[Prediction]:
+        """Each process takes a run of the sorted prompts, to keep contexts together. All get all results."""
+        prompts, (process, count) = self.prompts, distributed.place()
+        order = sorted(range(len(prompts)), key=prompts.__getitem__)
+        own = np.array_split(np.array(order, int), count)[process].tolist()
+        done: dict[int, Prediction] = {}
+        with progress(label, len(own)) as advance:
+            for batch in work(own, [prompts[index] for index in own]):
+                done |= {own[place]: prediction for place, prediction in batch.items()}
+                advance(len(batch))
+        if count > 1:
+            shares = distributed.exchange(json.dumps([(n, p.as_dict()) for n, p in done.items()]).encode())
+            done = {n: Prediction.from_dict(record) for share in shares for n, record in json.loads(share)}
+        done |= {index: replace(done[index], excerpt=span) for index, span in self.encoder.excerpts.items()}
+        return [done[index] for index in range(len(prompts))]

@@ -1,0 +1,25 @@
+"""From an answer's tokens and the members' evidence to a `Prediction`."""
+
+from collections.abc import Sequence
+
+from lora_ens.confidence.measures import Evidence
+from lora_ens.data.examples import Example
+from lora_ens.data.tokenization import Tokens
+from lora_ens.data.tokenization.template import Encoder, Prompt
+from lora_ens.inference.prediction import Prediction
+
+
+class Recorder:
+    """It encodes the prompts, so that it can give the measures their texts. Errors number from `first`."""
+
+    def __init__(self, encoder: Encoder, examples: Sequence[Example], first: int = 1) -> None:
+        self.encoder, self.prompts = encoder, encoder.prompts(examples, first)
+        self._texts = {
+            prompt: (own.context[slice(*encoder.excerpts.get(index, [None]))], own.prompt)
+            for index, (prompt, own) in enumerate(zip(self.prompts, examples))
+        }
+
+    def record(self, prompt: Prompt, answer: Tokens, evidence: Evidence) -> Prediction:
+        pieces, cut_off = [self.encoder.piece(token) for token in answer], answer[-1] != self.encoder.end
+        texts = self.encoder.text(answer), *self._texts[prompt]
+        return Prediction.from_evidence(pieces, list(answer), cut_off, evidence, *texts)

@@ -1,0 +1,56 @@
+"""Forward passes over batches of prompts, within a bound on the KV cache."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+
+from lora_ens.data.tokenization.template import Prompt
+from lora_ens.engine.backbone import Backbone
+from lora_ens.engine.batching import Bundle, bundles, pack
+from lora_ens.engine.forward import PrefixCache, forward_in_chunks
+from lora_ens.engine.stack import Stack
+from lora_ens.engine.tree import Tree
+
+MIN_BATCH_TOKENS = 1024
+PASS_SHARE = 0.5  # of a batch's tokens: the most in one pass, as its activations take memory too
+
+Trees = dict[int, Tree]  # by the index of a prompt
+
+
+class Runner:
+    def __init__(self, backbone: Backbone, stack: Stack, members: int, batch_tokens: int | None) -> None:
+        self.backbone, self.stack, self.members = backbone, stack, range(members)
+        self.batch_tokens = batch_tokens
+        self.limit = batch_tokens or backbone.attention.batch_tokens
+        self.aim = self.limit  # the tokens that batches are planned for
+        self.contexts = PrefixCache(backbone)
+        self.cache = backbone.attention.cache(backbone.cache_shape, self.limit)
+
+    def aim_for(self, answer_tokens: float) -> None:
+        """Plan batches for answers that take so many tokens with their prompts."""
+        wish = max(MIN_BATCH_TOKENS, int(self.backbone.attention.batch_answers * answer_tokens))
+        self.aim = self.batch_tokens or min(self.limit, wish)
+
+    def batches(self, prompts: Sequence[Prompt], answer_tokens: Sequence[int]) -> Iterator[list[Bundle]]:
+        limit, members = self.aim, len(self.members)
+        planned = bundles(prompts, answer_tokens, limit // members)
+        return pack(planned, lambda bundle: len(bundle.frozen) + members * bundle.trie_tokens, limit)
+
+    def trees(self, batch: Sequence[Bundle]) -> Iterator[Trees]:
+        """Empty trees for all members or, where their caches would pass the bound, for a group at a time."""
+        self.contexts.hold(bundle.frozen for bundle in batch)
+        size = max(1, self.limit // sum(bundle.trie_tokens for bundle in batch))
+        for start in range(0, len(self.members), size):
+            trees: Trees = {}
+            for bundle in batch:
+                tree = Tree(self.members[start : start + size], self.contexts[bundle.frozen])
+                trees |= dict.fromkeys(bundle.indices, tree)
+            yield trees
+
+    def fits(self, trees: Collection[Tree]) -> bool:
+        return sum(tree.held for tree in trees) <= self.limit
+
+    def forward(self, trees: Collection[Tree], last: bool = False) -> None:
+        """`last`: nothing more will be added to these trees."""
+        self.cache.place(trees, last)
+        most = min(self.backbone.attention.pass_tokens, math.ceil(PASS_SHARE * self.aim))
+        forward_in_chunks(self.backbone, self.stack, trees, most)

@@ -1,0 +1,95 @@
+"""From the members' drafts to the candidates for the ensemble's answer."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import bdtr
+
+from lora_ens.confidence.calibration import Calibrator, CannotCalibrate, Measured
+from lora_ens.data.examples import Example
+from lora_ens.data.matching import Same, is_right
+from lora_ens.data.splitting import folds_of, groups_of
+from lora_ens.inference.calibration import are_extracts
+from lora_ens.inference.prediction import Prediction
+
+RERANKING_MEASURES = ("votes", "likelihood", "log_likelihood", "support", "echo", "length")
+LUCK = 0.025  # a reranker is kept if its lead over the vote is less likely than this by chance
+FOLDS = 5
+
+
+class Candidate(NamedTuple):
+    draft: Prediction
+    votes: float  # share of the drafts that are the same answer
+    log_likelihood: float  # of their mean likelihood, each under the member that wrote it
+
+    @property
+    def measures(self) -> Measured:
+        own = {"votes": self.votes, "log_likelihood": self.log_likelihood}
+        own["likelihood"] = float(np.exp(self.log_likelihood))
+        return self.draft.measures | own if self.draft.is_whole else None
+
+
+def rank(
+    drafts: Sequence[Prediction],
+    same: Same,
+    ties: np.random.Generator | None = None,
+    reranker: Calibrator | None = None,
+) -> list[Candidate]:
+    """The distinct token sequences, the winner first: that of the vote, or the one the reranker rates best.
+
+    Ties go at random where `ties` is given, as in the paper; otherwise to the answer whose writers were
+    surest. Among spellings of one answer, the most common leads.
+    """
+    luck = ties.random(len(drafts)) if ties else None
+
+    def standing(draft: Prediction) -> tuple[tuple[float, ...], Candidate]:
+        voters = [n for n, other in enumerate(drafts) if other is draft or same(other.answer, draft.answer)]
+        sureness = np.logaddexp.reduce([drafts[n].measures["log_likelihood"] for n in voters])
+        copies = sum(other.token_ids == draft.token_ids for other in drafts)
+        key = len(voters), sureness if luck is None else luck[voters[0]], not draft.cut_off, copies
+        return key, Candidate(draft, len(voters) / len(drafts), float(sureness - np.log(len(voters))))
+
+    distinct = {tuple(draft.token_ids): draft for draft in drafts}.values()
+    ranked = [own for _, own in sorted(map(standing, distinct), key=lambda pair: pair[0], reverse=True)]
+    if reranker:
+        best = ranked[int(reranker([own.measures for own in ranked]).argmax())].draft
+        ranked.sort(key=lambda own: not (own.draft is best or same(own.draft.answer, best.answer)))
+    return ranked
+
+
+class Learned(NamedTuple):
+    reranker: Calibrator
+    held_out: list[Calibrator]  # for each example, a reranker that did not see its group
+
+
+def fit_reranker(
+    predictions: Sequence[Prediction], examples: Sequence[Example], same: Same
+) -> Learned | None:
+    """A rule for choosing among drafts that are taken from the context, if it clearly beats the vote."""
+    if not are_extracts(predictions):
+        return None
+    folds = folds_of(examples, FOLDS).tolist()
+    rated = [
+        (fold, own.measures, is_right(same, own.draft.answer, example.answers))
+        for p, example, fold in zip(predictions, examples, folds)
+        for own in rank(p.drafts, same)
+    ]
+
+    def without(left_out: int | None) -> Calibrator:
+        rows = [row for row in rated if row[0] != left_out]
+        return Calibrator.fit([row[1] for row in rows], [row[2] for row in rows], RERANKING_MEASURES)
+
+    try:
+        by_fold = list(map(without, range(FOLDS)))
+    except CannotCalibrate:
+        return None
+    held_out = [by_fold[fold] for fold in folds]
+    leads = [
+        is_right(same, rank(p.drafts, same, None, reranker)[0].draft.answer, example.answers)
+        - is_right(same, p.answer, example.answers)
+        for p, example, reranker in zip(predictions, examples, held_out)
+    ]
+    by_group = np.bincount(groups_of(examples), leads)
+    wins, losses = (by_group > 0).sum(), (by_group < 0).sum()
+    return Learned(without(None), held_out) if wins and bdtr(losses, wins + losses, 0.5) < LUCK else None

@@ -1,1 +1,0 @@
-"""LoRA ensembles of a language model."""

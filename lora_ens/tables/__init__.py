@@ -1,1 +1,0 @@
-"""Users' table files: one reader and one writer, for the language half and for boosting."""

@@ -1,0 +1,48 @@
+"""The ensembles that the speed benchmark's contenders load, so that all run the same weights."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import load, save_file
+
+from benchmarks.speed.workloads import Workload
+from lora_ens import LoraEnsemble
+
+RANDOM_SIZE = 0.02
+STEPS = 24  # enough to learn where an answer ends
+
+
+def prepare(work: Workload, folder: Path) -> None:
+    """Write default, ordinary (the same weights as ordinary LoRA), one (its first member) and fast."""
+    ensemble = _taught(LoraEnsemble(work.backbone, work.members), work, folder / "default")
+    ensemble.with_members(ensemble.members[:1]).save_pretrained(folder / "one")
+    ordinary = LoraEnsemble(ensemble.backbone, work.members)
+    for name in ensemble.members:
+        config = shutil.copytree(folder / "default" / name, folder / "edited" / name) / "adapter_config.json"
+        config.write_text(json.dumps(json.loads(config.read_bytes()) | {"alora_invocation_tokens": None}))
+        ordinary.replace_member(name, config.parent)
+    ordinary.save_pretrained(folder / "ordinary")
+    if work.lessons and work.has_contexts:
+        _taught(LoraEnsemble(work.backbone, work.members, preset="fast"), work, folder / "fast")
+
+
+def _taught(ensemble: LoraEnsemble, work: Workload, folder: Path) -> LoraEnsemble:
+    if count := len(work.lessons):
+        epochs, size = -(-STEPS // count), max(1, count // STEPS)
+        ensemble.fit(work.lessons, validation=None, epochs=epochs, batch_size=size, learning_rate=2e-3)
+    else:  # one step settles the kind of adapter; then each gets a random B
+        ensemble.fit(work.calls[0][:1], validation=None, epochs=1, learning_rate=1e-9).save_pretrained(folder)
+        torch.manual_seed(0)
+        for name in ensemble.members:
+            tensors = load((path := folder / name / "adapter_model.safetensors").read_bytes())
+            random = {
+                key: RANDOM_SIZE * torch.randn_like(b)
+                for key, b in sorted(tensors.items())
+                if "lora_B" in key
+            }
+            save_file(tensors | random, path)
+            ensemble.replace_member(name, path.parent)
+    ensemble.save_pretrained(folder)
+    return ensemble

@@ -1,0 +1,13 @@
+"""The paper's three tasks, one file each."""
+
+from lora_ens.errors import LoraEnsError
+from tasks import arithmetic, mutation, squad
+from tasks.task import Source, Task
+
+TASKS = {"mutation": mutation.load, "arithmetic": arithmetic.load, "squad": squad.load}
+
+
+def load_task(source: Source) -> Task:
+    if source.task not in TASKS:
+        raise LoraEnsError(f"There is no task {source.task!r}; choose from {', '.join(TASKS)}.")
+    return TASKS[source.task](source)

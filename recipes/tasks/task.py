@@ -1,0 +1,66 @@
+"""What a task provides."""
+
+import gzip
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from lora_ens.data.examples import Example
+from lora_ens.data.tables.hub import PREFIX
+from lora_ens.errors import DataUnavailable, LoraEnsError, first_line
+from lora_ens.settings import Settings
+
+
+@dataclass(frozen=True)
+class Source(Settings):
+    """Which examples to use. It is saved in the manifest, so that evaluation finds the same splits.
+
+    Args:
+        task: mutation, arithmetic or squad.
+        data: A folder of the task's files, or for squad hub:owner/name. Default: generated, or the Hub.
+        train_size: Training examples. Default: all that there are (arithmetic generates 60,000).
+        calibration_size: Examples to calibrate confidence on.
+        trivia: For arithmetic's last step, an NQ-open JSON Lines file. Default: the bundled questions.
+        articles: For squad, the titles of the training articles to use. Default: all.
+    """
+
+    task: str = "mutation"
+    data: str | None = None
+    train_size: int | None = None
+    calibration_size: int = 500
+    trivia: str | None = None
+    articles: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        self._number("calibration_size", 0, whole=True)
+        self._number("train_size", 1, whole=True)
+        for name in ("data", "trivia"):
+            if (path := getattr(self, name)) and not str(path).startswith(PREFIX):
+                object.__setattr__(self, name, str(Path(path).expanduser().resolve()))
+
+
+@dataclass(frozen=True)
+class Task:
+    """Every list is in a seeded random order, so its start is a sample."""
+
+    match: str
+    training: list[Example]
+    calibration: list[Example]
+    tuning: list[Example]  # for choosing settings
+    test: list[Example]  # for reporting, with every gold answer
+    ladder: dict[str, list[Example]]  # from familiar to foreign, with one gold answer a question
+    familiar: str  # the step that the others are told from when shift is measured
+    note: str
+
+
+def data_folder(data: str) -> Path:
+    if not Path(data).is_dir():
+        raise DataUnavailable(f"There is no folder {data}. Pass the task's folder as DATA= (or --data).")
+    return Path(data)
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+    except (OSError, EOFError, zlib.error) as error:
+        raise LoraEnsError(f"Cannot read {path}: {first_line(error)}") from error
