@@ -86,8 +86,10 @@ def main(plan: Serve, answering: AnswerSettings, loading: Loading) -> None:
 
     import uvicorn
 
+    from lora_ens.engine.matmul import CACHE_LIMITS
     from lora_ens.server.app import create_app
 
+    os.environ.update(CACHE_LIMITS | os.environ)  # once, and not by each batch's thread
     with listener:
         app = create_app(
             paths, loading.ensemble, asdict(answering), key, plan.host, plan.max_body_bytes, plan.max_queue

@@ -27,14 +27,12 @@ from lora_ens.engine.head import Head
 from lora_ens.engine.loading import parity, pretrained
 from lora_ens.engine.loading.architectures import ARCHITECTURES, Architecture, cache_shape, positions
 from lora_ens.engine.loading.fingerprint import difference
-from lora_ens.engine.loading.memory import discard, trim_heap
+from lora_ens.engine.loading.memory import discard, empty_head, move
 from lora_ens.engine.loading.precision import multiplies_in_bf16, pack_weight
 from lora_ens.engine.lora import StackedLinear
-from lora_ens.engine.matmul import uses_onednn
 from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.settings import Precision, require_one_of
 
-MOVED_ROWS = 4096
 ATTENTION = "lora_ens_tree"
 
 
@@ -108,17 +106,16 @@ class Backbone:
                 weight = module.weight.data.to(self.device)
                 held = pack_weight(weight.T if type(module) is Conv1D else weight, self.weights, dtype)
                 discard(module.weight.data)
-                trim_heap()
                 self.layers[name] = StackedLinear(name, held, module.bias)
                 model.set_submodule(name, self.layers[name])
             elif isinstance(module, NewGELUActivation):
                 model.set_submodule(name, Gelu())
 
         head = model.get_submodule(spec.head)  # its weight is the input embeddings too, where they are tied
-        padded, tokens = _empty_head(head.weight, self.device), len(head.weight)
+        padded, tokens = empty_head(head.weight, self.device), len(head.weight)
         for own in model.parameters():  # once all are copied, the mapped file is let go
             like = torch.empty_like(own, dtype=torch.float32, device=self.device)
-            own.data = _move(own.data, padded[:tokens] if own is head.weight else like)
+            own.data = move(own.data, padded[:tokens] if own is head.weight else like)
         bias = None if head.bias is None else F.pad(head.bias, (0, len(padded) - tokens))
         self.head = Head(padded, tokens, bias, spec.logits and partial(spec.logits, model.config))
         self.body: nn.Module = model.to(self.device).base_model
@@ -132,24 +129,6 @@ class Backbone:
         blocks[-1].set_submodule(spec.mlp, WantedOnly(blocks[-1].get_submodule(spec.mlp)))
         for number, block in enumerate(blocks):
             block.forward = partial(run_block, number, block.forward)
-
-
-def _empty_head(like: Tensor, device: torch.device) -> Tensor:
-    """oneDNN is fastest on a head that is stored as [hidden, tokens], in rows of whole cache lines."""
-    tokens, hidden = like.shape
-    if not uses_onednn(device):
-        return torch.empty(tokens, hidden, dtype=torch.float32, device=device)
-    head = torch.empty(hidden, tokens + -tokens % 16, dtype=torch.float32).T
-    head[tokens:] = 0
-    return head
-
-
-def _move(weight: Tensor, target: Tensor) -> Tensor:
-    """A piece at a time, so that the weight is never held twice."""
-    for source, piece in zip(weight.split(MOVED_ROWS), target.split(MOVED_ROWS)):
-        piece.copy_(source)
-        discard(source)
-    return target
 
 
 _loaded: WeakValueDictionary[tuple[Any, ...], Backbone] = WeakValueDictionary()

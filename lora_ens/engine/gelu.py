@@ -10,11 +10,12 @@ from torch import Tensor, nn
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = _LINEAR * 0.044715
 _CACHED_NUMBERS = 2**18
+BY_SIGMOID = True
 
 
 class Gelu(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        if x.device.type == "cpu":
+        if BY_SIGMOID and x.device.type == "cpu":
             return _BySigmoid.apply(x)
         return F.gelu(x, approximate="tanh")
 

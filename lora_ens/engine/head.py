@@ -1,4 +1,4 @@
-"""The vocabulary head. It runs only at answer positions, in chunks. Answers always take it in float32."""
+"""The vocabulary head. It runs only at answer positions, in chunks. It is always in float32."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -15,9 +15,7 @@ from lora_ens.engine.preemption import pause
 
 # 13 MB of logits a matmul: enough rows for most of its speed. Larger blocks leave larger holes in the heap.
 MATMUL_LOGITS = 3_300_000
-# 2 MB of logits at a time for the work after the matmul, which then stays in the CPU's cache.
-PIECE_LOGITS = 520_000
-TRAINING_BYTES = 26_400_000  # of logits a matmul
+TRAINING_LOGITS = 6_600_000
 ACCELERATOR_FACTOR = 32
 
 
@@ -32,26 +30,16 @@ class Head(NamedTuple):
     bias: Tensor | None = None
     transform: Callable[[Tensor], Tensor] | None = None  # what the architecture does to logits
 
-    def rounded(self, dtype: torch.dtype) -> "Head":
-        """A copy for training. Centring changes no probability, and keeps logits small enough to round."""
-        weight, real = self.weight.new_zeros(self.weight.shape, dtype=dtype), self.weight[: self.vocabulary]
-        mean = 0 if self.transform else real.mean(dim=0)
-        for rows, out in zip(real.split(1024), weight[: len(real)].split(1024)):
-            out.copy_(rows - mean)
-        return self._replace(weight=weight)
-
     def logprobs(self, states: Tensor, multiple: int = 1) -> Iterator[tuple[slice, Tensor]]:
         """[rows, hidden] -> some rows at a time, in a `multiple`, with their [rows, vocabulary]."""
-        start = 0
-        for chunk in states.split(_rows(self, MATMUL_LOGITS, multiple)):
+        size = _rows(self, MATMUL_LOGITS, multiple)
+        for start in range(0, len(states), size):
             pause()
-            logits = matmul(chunk, self.weight, self.bias)
+            logits = matmul(states[start : start + size], self.weight, self.bias)
             logits = self.transform(logits) if self.transform else logits
             logits[:, self.vocabulary :] = -torch.inf
-            for piece in logits.split(_rows(self, PIECE_LOGITS, multiple)):
-                yield slice(start, start + len(piece)), piece.log_softmax(dim=1)[:, : self.vocabulary]
-                start += len(piece)
-            del logits, piece  # before the next matmul takes as much again
+            logits = logits.log_softmax(dim=1)
+            yield slice(start, start + len(logits)), logits[:, : self.vocabulary]
 
 
 def _rows(head: Head, logits: int, multiple: int = 1) -> int:
@@ -128,7 +116,7 @@ def _scores(members: int, places: Tensor, targets: Tensor, *rows: Tensor) -> Ten
 
 @torch.enable_grad()
 def _with_slope(transform: Callable[[Tensor], Tensor], logits: Tensor) -> tuple[Tensor, Tensor]:
-    final = transform(logits := logits.detach().float().requires_grad_())
+    final = transform(logits := logits.detach().requires_grad_())
     return final.detach(), torch.autograd.grad(final.sum(), logits)[0]
 
 
@@ -138,18 +126,17 @@ class TokenLosses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, head: Head, targets: Tensor) -> Tensor:
         losses, gradients = [], []
-        parts = math.ceil(len(states) / _rows(head, TRAINING_BYTES // head.weight.itemsize))
-        for chunk, target in zip(states.tensor_split(parts), targets.tensor_split(parts)):
-            logits, rows = matmul(chunk, head.weight, head.bias), _rows(head, PIECE_LOGITS)
-            for piece, own in zip(logits[:, : head.vocabulary].split(rows), target[:, None].split(rows)):
-                final, slope = _with_slope(head.transform, piece) if head.transform else (piece, None)
-                logprobs = final.log_softmax(dim=1, dtype=torch.float32)
-                chosen = logprobs.gather(1, own)
-                losses.append(-chosen[:, 0])
-                # The floor keeps denormal numbers, which are slow on a CPU, out of the matmul.
-                gradient = logprobs.clamp_(min=-60).exp_().scatter_(1, own, chosen.expm1())
-                piece.copy_(gradient if slope is None else gradient * slope)
-            gradients.append(matmul(logits, head.weight.T).float())
+        parts = math.ceil(len(states) / _rows(head, TRAINING_LOGITS))
+        for chunk, target in zip(states.tensor_split(parts), targets[:, None].tensor_split(parts)):
+            logits = matmul(chunk, head.weight, head.bias)
+            logits, slope = _with_slope(head.transform, logits) if head.transform else (logits, None)
+            logits[:, head.vocabulary :] = -torch.inf
+            logprobs = logits.log_softmax(dim=1)
+            chosen = logprobs.gather(1, target)
+            losses.append(-chosen[:, 0])
+            # The floor keeps denormal numbers, which are slow on a CPU, out of the matmul.
+            gradient = logprobs.clamp_(min=-60).exp_().scatter_(1, target, chosen.expm1())
+            gradients.append(matmul(gradient if slope is None else gradient * slope, head.weight.T))
         ctx.save_for_backward(torch.cat(gradients))
         return torch.cat(losses)
 

@@ -4,7 +4,9 @@ On x86 it goes to oneDNN, which beats the default BLAS at few rows, and at any s
 operators for it are private, so each type is tried once, and F.linear serves where they fail.
 """
 
+import os
 import platform
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -15,6 +17,8 @@ from torch import Tensor
 
 ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 TYPICAL_ROWS = 128
+# oneDNN and torch each keep code for the last 1,024 shapes, at 0.6 MB a shape. Making it again is quick.
+CACHE_LIMITS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "12", "LRU_CACHE_CAPACITY": "12"}
 
 
 def packed(weight: Tensor) -> Tensor:
@@ -26,17 +30,29 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-@cache
 def _onednn_takes(dtype: torch.dtype) -> bool:
+    """The limits are read at a thread's first matmul and have no setter, so they are set just for that."""
+    os.environ.update(unset := {name: own for name, own in CACHE_LIMITS.items() if name not in os.environ})
     x = torch.arange(4, dtype=dtype, device="cpu").view(2, 2)
     try:
         return torch.equal(_onednn(x, packed(x), x[1]), F.linear(x, x, x[1]))
     except (AttributeError, RuntimeError, TypeError):  # as for bf16 on a CPU with only AVX2
         return False
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
+
+
+class _Checks(threading.local):
+    def __init__(self) -> None:
+        self.onednn_takes = cache(_onednn_takes)
+
+
+_checks = _Checks()
 
 
 def uses_onednn(device: torch.device, dtype: torch.dtype = torch.float32) -> bool:
-    return ONEDNN and device.type == "cpu" and _onednn_takes(dtype)
+    return ONEDNN and device.type == "cpu" and _checks.onednn_takes(dtype)
 
 
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

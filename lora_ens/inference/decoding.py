@@ -17,6 +17,7 @@ from lora_ens.inference.speculative import speculative_draft
 
 # Up to this many rows, a pass spends most of its time reading the weights, so more rows cost little.
 CHEAP_ROWS = 48
+SCORE_WHILE_ALIKE = True  # the head then need not run again for those tokens
 
 
 @dataclass(eq=False)
@@ -64,7 +65,11 @@ def decode(
     With `members`, each prompt has so many decoders in a row, one from every member of the ensemble.
     """
     end = backbone.tokenizer.eos_token_id
-    alike = [decoders[n : n + members] for n in range(0, len(decoders), members)] if members else []
+    alike = (
+        [decoders[n : n + members] for n in range(0, len(decoders), members)]
+        if members and SCORE_WHILE_ALIKE
+        else []
+    )
     while decoders:
         # A sample would spend its random numbers on rejected tokens, and so depend on its batch.
         if not temperature and (spare := CHEAP_ROWS // len(decoders) - 1) > 0:

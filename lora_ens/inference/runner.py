@@ -49,8 +49,7 @@ class Runner:
     def fits(self, trees: Collection[Tree]) -> bool:
         return sum(tree.held for tree in trees) <= self.limit
 
-    def forward(self, trees: Collection[Tree], last: bool = False) -> None:
-        """`last`: nothing more will be added to these trees."""
-        self.cache.place(trees, last)
+    def forward(self, trees: Collection[Tree]) -> None:
+        self.cache.place(trees)
         most = min(self.backbone.attention.pass_tokens, math.ceil(PASS_SHARE * self.aim))
         forward_in_chunks(self.backbone, self.stack, trees, most)

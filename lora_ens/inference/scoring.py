@@ -49,7 +49,7 @@ class Scoring:
         """On the trees that decoded the answers, if they hold every member and have room."""
         nodes = self.add_to(trees)
         if len(trees[0].tries) == len(runner.members) and runner.fits(set(trees)):
-            runner.forward(dict.fromkeys(trees), last=True)
+            runner.forward(dict.fromkeys(trees))
             return self.evidence(runner.backbone, self.states(trees, nodes))
         evidence = dict(chain(*map(dict.items, score_answers(runner, self.prompts, self.answers))))
         return [evidence[index] for index in range(len(trees))]

@@ -52,7 +52,6 @@ class Trainer:
         self.stack = Stack(backbone, members)
         self.parameters = [parameter.requires_grad_() for parameter in self.stack.parameters()]
         self.contexts = PrefixCache(backbone)
-        self.head = backbone.head.rounded(torch.bfloat16) if backbone.halved else backbone.head
         start = [(member.name, member.checksum) for member in members]
         shaping = asdict(settings) | {"gradient_checkpointing": None, "max_minutes": None}
         examples = [hash(pair) for pair in zip(prompts, answers)]  # of numbers, so alike in every process
@@ -147,7 +146,7 @@ class Trainer:
         owners, targets = torch.tensor(
             [(member, token) for member, *_, token in wanted], device=states.device
         ).T
-        losses = TokenLosses.apply(states, self.head, targets)
+        losses = TokenLosses.apply(states, self.backbone.head, targets)
         return losses.new_zeros(len(self.stack.members)).index_add(0, owners, losses)
 
     def _gradients(self) -> list[Tensor]:

@@ -11,8 +11,9 @@ import numpy as np
 
 from lora_ens.data.examples import Example, sample
 from lora_ens.data.seeds import stream
+from lora_ens.data.tables.reading import read_text
 from lora_ens.errors import DataUnavailable, LoraEnsError
-from tasks.task import Source, Task, data_folder, read_bytes
+from tasks.task import Source, Task, data_folder
 from tasks.trivia import load_trivia
 
 FILE = "arithmetic__add_or_sub.txt"
@@ -88,7 +89,7 @@ def with_operator(examples: Sequence[Example], symbol: str) -> list[Example]:
 
 def read_file(path: Path, kind: str) -> list[Example]:
     """The released format: a question's line, then its answer's."""
-    text = read_bytes(path).decode("utf-8-sig", errors="replace")
+    text = read_text(path)
     lines = [(number, line.strip()) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
     for number, answer in lines[1::2]:
         if not re.fullmatch(_NUMBER, answer):

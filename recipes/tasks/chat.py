@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lora_ens.data.tables.source import Source
+from lora_ens.data.tables.reading import read_text
 from lora_ens.errors import LoraEnsError, first_line
 
 INTERVIEWERS = {"Investigator", "Clinician", "Interviewer"}
@@ -47,8 +47,7 @@ def read_transcript(path: Path) -> Transcript:
     except ImportError as error:
         raise LoraEnsError("Transcripts need pylangacq: pip install pylangacq") from error
     try:
-        with Source(path).text() as file:
-            chat = pylangacq.CHAT.from_strs([file.read()], strict=False, mor_tier=None, gra_tier=None)
+        chat = pylangacq.CHAT.from_strs([read_text(path)], strict=False, mor_tier=None, gra_tier=None)
     except (OSError, ValueError) as error:
         raise LoraEnsError(f"Cannot read the transcript {path}: {first_line(error)}") from error
     utterances: list[Any] = [utterance for utterance in chat.utterances() if utterance.participant]

@@ -1,16 +1,16 @@
 """SQuAD v1.1 (Rajpurkar et al. 2016, CC BY-SA 4.0): answer a question from a passage."""
 
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from lora_ens.data.examples import Example, grouped, sample
 from lora_ens.data.seeds import digest, seed_for
 from lora_ens.data.tables import hub
-from lora_ens.data.tables.reading import squad_rows
+from lora_ens.data.tables.reading import open_table
+from lora_ens.data.tables.sheet import Row
 from lora_ens.errors import DataUnavailable, LoraEnsError, first_line
-from tasks.task import Source, Task, data_folder, read_bytes
+from tasks.task import Source, Task, data_folder
 
 HUB_ID = "rajpurkar/squad"
 HOW_TO_PASS = (
@@ -77,8 +77,11 @@ def _with_wrong_passages(examples: Sequence[Example]) -> list[Example]:
     return moved
 
 
-def _example(title: str, context: str, question: str, answers: Iterable[str]) -> Example:
-    return Example(question.strip(), tuple(dict.fromkeys(answers)), context.strip(), title)
+def _example(row: Row) -> Example:
+    answers = row["answers"]["text"] if isinstance(row["answers"], dict) else row["answers"]
+    return Example(
+        row["question"].strip(), tuple(dict.fromkeys(answers)), row["context"].strip(), row["title"]
+    )
 
 
 def _from_folder(folder: Path) -> list[list[Example]]:
@@ -94,15 +97,14 @@ def _from_folder(folder: Path) -> list[list[Example]]:
 
 
 def read_file(path: Path) -> list[Example]:
-    content = read_bytes(path)
     try:
-        rows = squad_rows(json.loads(content))
-        examples = [_example(row["title"], row["context"], row["question"], row["answers"]) for row in rows]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        raise LoraEnsError(f"{path} is not in SQuAD's official JSON layout ({cause}).") from error
-    if not examples or not all(example.answers for example in examples):
-        raise LoraEnsError(f"{path} has no questions, or some without an answer. Use SQuAD v1.1, not v2.0.")
+        examples = [_example(row) for row in open_table(path, []).rows()]
+    except (LoraEnsError, KeyError, TypeError, AttributeError) as error:
+        raise LoraEnsError(f"{path} is not in SQuAD's official JSON layout ({first_line(error)}).") from error
+    if not examples:
+        raise LoraEnsError(f"{path} is not in SQuAD's official JSON layout: it has no questions.")
+    if not all(example.answers for example in examples):
+        raise LoraEnsError(f"{path} has questions without an answer. Use SQuAD v1.1, not v2.0.")
     return examples
 
 
@@ -111,11 +113,4 @@ def _from_hub(name: str) -> list[list[Example]]:
         splits = hub.load(name)
     except DataUnavailable as error:
         raise DataUnavailable(f"Cannot download {name} from the Hugging Face Hub. {HOW_TO_PASS}") from error
-    return [
-        list(
-            dict.fromkeys(
-                _example(r["title"], r["context"], r["question"], r["answers"]["text"]) for r in rows
-            )
-        )
-        for rows in (splits["train"], splits["validation"])
-    ]
+    return [list(dict.fromkeys(map(_example, splits[part]))) for part in ("train", "validation")]

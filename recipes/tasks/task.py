@@ -1,13 +1,11 @@
 """What a task provides."""
 
-import gzip
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from lora_ens.data.examples import Example
 from lora_ens.data.tables.hub import PREFIX
-from lora_ens.errors import DataUnavailable, LoraEnsError, first_line
+from lora_ens.errors import DataUnavailable
 from lora_ens.settings import Settings
 
 
@@ -57,10 +55,3 @@ def data_folder(data: str) -> Path:
     if not Path(data).is_dir():
         raise DataUnavailable(f"There is no folder {data}. Pass the task's folder as DATA= (or --data).")
     return Path(data)
-
-
-def read_bytes(path: Path) -> bytes:
-    try:
-        return gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
-    except (OSError, EOFError, zlib.error) as error:
-        raise LoraEnsError(f"Cannot read {path}: {first_line(error)}") from error

@@ -1,6 +1,5 @@
 """Ours = PEFT."""
 
-from functools import cache
 from unittest.mock import Mock
 
 import numpy as np
@@ -24,9 +23,6 @@ from lora_ens.data.examples import read_examples
 from lora_ens.engine import forward_context, lora, matmul
 from lora_ens.engine.attention import chunked, cpu, sparse
 from lora_ens.engine.backbone import Backbone
-from lora_ens.engine.forward import forward
-from lora_ens.engine.head import TokenLosses
-from lora_ens.engine.tree import Tree
 from lora_ens.ensemble.fitting import encoder_for
 from lora_ens.settings import TrainSettings
 from lora_ens.training.schedule import Step
@@ -56,7 +52,7 @@ def test_the_plain_matmul_serves_where_a_private_operator_fails(
     backbone, operator, fault, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(torch.ops.mkldnn, operator, Mock(side_effect=fault))
-    monkeypatch.setattr(matmul, "_onednn_takes", cache(matmul._onednn_takes.__wrapped__))
+    monkeypatch.setattr(matmul, "_checks", matmul._Checks())
     backbone = Backbone(backbone.name)
     check_against_peft(backbone, random_ensemble(backbone), tmp_path)
     check_gradients(backbone, random_ensemble(backbone), tmp_path)
@@ -115,18 +111,6 @@ def test_training_in_bf16_follows_the_float32_gradient(backbone, activated, rank
     torch.testing.assert_close(rough_losses, losses, atol=0, rtol=0.01)
     errors = (rough - gradients).norm(dim=1) / gradients.norm(dim=1)
     assert errors.min() > 0 and errors.max() < 0.05
-
-
-def test_a_rounded_head_keeps_the_losses_of_large_logits(real_gpt2):
-    """GPT-2's logits lie near -100, where bf16 has steps of 0.5."""
-    tree = Tree([0])
-    tokens = real_gpt2.tokenizer.encode("The mill on the river was built in 1843 by a family of weavers.")
-    nodes = tree.tries[0].add(tokens[:-1], wanted=len(tokens) - 1)
-    forward(real_gpt2, None, [tree])
-    states, targets = torch.stack([tree.tries[0].states[node] for node in nodes]), torch.tensor(tokens[1:])
-    heads = real_gpt2.head, real_gpt2.head.rounded(torch.bfloat16)
-    exact, rough = (TokenLosses.apply(states, head, targets.to(states.device)) for head in heads)
-    assert (rough - exact).abs().mean() < 0.05
 
 
 @torch.no_grad()

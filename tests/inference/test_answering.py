@@ -83,8 +83,7 @@ def test_an_kv_cache_that_grows_and_starts_with_rubbish_changes_nothing(ensemble
 
 def test_the_head_gives_the_same_in_small_chunks(ensemble, monkeypatch):
     whole = ensemble.predict(QUESTIONS, temperature=1, max_new_tokens=4)
-    monkeypatch.setattr(head, "MATMUL_LOGITS", 2000)
-    monkeypatch.setattr(head, "PIECE_LOGITS", 600)
+    monkeypatch.setattr(head, "MATMUL_LOGITS", 600)
     assert_same(whole, ensemble.predict(QUESTIONS, temperature=1, max_new_tokens=4))
 
 
@@ -128,7 +127,7 @@ def test_speculative_decoding_saves_passes_and_changes_nothing(gpt2, ensemble, p
 def test_scores_reached_while_writing_equal_those_of_score(gpt2, temperature, monkeypatch):
     ensemble, judge, judged = random_ensemble(gpt2, size=0.02), head.score, []
     monkeypatch.setattr(decoding, "CHEAP_ROWS", 0)
-    monkeypatch.setattr(head, "PIECE_LOGITS", 6 * gpt2.head.vocabulary)
+    monkeypatch.setattr(head, "MATMUL_LOGITS", 6 * gpt2.head.vocabulary)
     monkeypatch.setattr(head, "score", lambda *own: judged.append(len(own[-1])) or judge(*own))
     written = ensemble.predict(QUESTIONS, max_new_tokens=6, temperature=temperature)
     assert 0 < sum(judged) < sum(len(p.tokens) - 1 for p in written)

@@ -138,7 +138,7 @@ def _each(job: Callable[[int], T], items: Iterable[int], rows: int) -> list[T]:
 
 
 def _error_of_many(trees: list[Tree], x: np.ndarray, y: Array, unseen: np.ndarray) -> float:
-    """The squared error that many such trees would have: the mean matmul of two trees' errors."""
+    """The squared error that many such trees would have: the mean product of two trees' errors."""
     errors = (np.array([tree.predict(x)[:, 0] for tree in trees]) - y) * unseen
     pairs = unseen.sum(axis=0) * (unseen.sum(axis=0) - 1)
     return float((errors.sum(axis=0) ** 2 - (errors**2).sum(axis=0)).sum() / max(1, pairs.sum()))

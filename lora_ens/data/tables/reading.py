@@ -111,3 +111,11 @@ def _parquet_rows(source: Source) -> Iterator[Row]:
 
             features = Features.from_arrow_schema(file.schema_arrow)
         yield from hub.with_label_names(rows, features)
+
+
+def read_text(path: Path) -> str:
+    try:
+        with Source(path).text() as file:
+            return file.read()
+    except (OSError, EOFError, zlib.error) as error:
+        raise LoraEnsError(f"Cannot read {path}: {first_line(error)}") from error

@@ -26,8 +26,8 @@ class Layout(Protocol):
 class Cache:
     """Keys and values between passes. This one leaves them with each tree."""
 
-    def place(self, trees: Collection[Tree], last: bool = False) -> None:
-        """Make room for the pending nodes. `last`: no more will be added to these trees."""
+    def place(self, trees: Collection[Tree]) -> None:
+        """Make room for the pending nodes."""
 
 
 @dataclass(frozen=True)

@@ -3,17 +3,14 @@
 Left to the allocator, caches of ever different sizes fragment the heap to about twice their total.
 """
 
-import math
 from collections.abc import Collection
-from functools import reduce
 from itertools import islice
-from operator import or_
 
 import numpy as np
 import torch
 
 from lora_ens.engine.attention.interface import Cache
-from lora_ens.engine.tree import Tree, Trie
+from lora_ens.engine.tree import Tree
 
 FIRST_SLOTS = 4096  # those that are never touched take no memory
 
@@ -21,17 +18,13 @@ FIRST_SLOTS = 4096  # those that are never touched take no memory
 class KVCache(Cache):
     def __init__(self, shape: tuple[int, int, int], limit: int) -> None:
         self.shape, self.limit = shape, limit
-        self.token_bytes = 2 * math.prod(shape) * torch.float32.itemsize
         self.touched = 0  # slots
         self._block = self._empty(0)
 
-    def place(self, trees: Collection[Tree], last: bool = False) -> None:
-        """Give their pending nodes the lowest free slots. Any other tree's cache may be overwritten.
-
-        If these are their `last` nodes, so may whatever none of them attends to.
-        """
+    def place(self, trees: Collection[Tree]) -> None:
+        """Give their pending nodes the lowest free slots. Any other tree's cache may be overwritten."""
         tries = [trie for tree in trees for trie in tree.tries.values()]
-        taken = [address for trie in tries for address in (_attended(trie) if last else trie.addresses)]
+        taken = [address for trie in tries for address in trie.addresses]
         needed = len(taken) + sum(len(trie.pending) for trie in tries)
         if needed > self._block.shape[2]:
             # The limit is passed only when a batch cannot be made smaller.
@@ -49,8 +42,3 @@ class KVCache(Cache):
         """[layers, keys and values, slots, heads, size], with each head's slots side by side."""
         layers, heads, size = self.shape
         return torch.empty(layers, 2, heads, slots, size, dtype=torch.float32).transpose(2, 3)
-
-
-def _attended(trie: Trie) -> list[int]:
-    nodes = reduce(or_, map(trie.ancestors, trie.pending), 0)
-    return [address for address, bit in zip(trie.addresses, f"{nodes:b}"[::-1]) if bit == "1"]

@@ -1,39 +1,38 @@
-"""Giving memory back to the system, where Linux would keep it resident."""
+"""Copying weights out of a mapped file without holding them twice."""
 
 import ctypes
 import mmap
 import sys
 
-import psutil
+import torch
 from torch import Tensor
+
+from lora_ens.engine.matmul import uses_onednn
+
+MOVED_ROWS = 4096
+CAN_DISCARD = sys.platform == "linux"
 
 
 def discard(weight: Tensor) -> None:
-    """Of a weight that has been copied; its values are lost.
-
-    Transformers maps the model's file, and the pages that were read stay resident while any part is in use.
-    """
+    """Give back the pages of a weight that has been copied. Linux keeps them while any part is in use."""
     start = -(-weight.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
     size = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if sys.platform == "linux" and weight.device.type == "cpu" and weight.is_contiguous() and size > 0:
+    if CAN_DISCARD and weight.device.type == "cpu" and weight.is_contiguous() and size > 0:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
-def trim_heap() -> None:
-    """glibc keeps the holes that passing tensors leave."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
+def move(weight: Tensor, target: Tensor) -> Tensor:
+    for source, piece in zip(weight.split(MOVED_ROWS), target.split(MOVED_ROWS)):
+        piece.copy_(source)
+        discard(source)
+    return target
 
 
-class Trimmer:
-    """A trim has its price, as the pages come back one fault at a time. So it waits until it is worth it."""
-
-    def __init__(self) -> None:
-        self._process = psutil.Process()
-        self._floor = self._process.memory_info().rss
-
-    def allow(self, growth: float, held: int) -> None:
-        """Trim if the process has grown by more bytes than that, those `held` apart."""
-        if self._process.memory_info().rss - held > self._floor + growth:
-            trim_heap()
-            self._floor = max(self._floor, self._process.memory_info().rss - held)
+def empty_head(like: Tensor, device: torch.device) -> Tensor:
+    """oneDNN is fastest on a head that is stored as [hidden, tokens], in rows of whole cache lines."""
+    tokens, hidden = like.shape
+    if not uses_onednn(device):
+        return torch.empty(tokens, hidden, dtype=torch.float32, device=device)
+    head = torch.empty(hidden, tokens + -tokens % 16, dtype=torch.float32).T
+    head[tokens:] = 0
+    return head

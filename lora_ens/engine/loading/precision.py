@@ -3,8 +3,6 @@
 Activations are never quantised as in LLM.int8, which would make an answer depend on the prompts beside it.
 """
 
-import mmap
-
 import torch
 from torch import Tensor
 
@@ -48,10 +46,6 @@ def pack_weight(weight: Tensor, precision: Precision, arithmetic: torch.dtype) -
 
 
 def _ready(weight: Tensor) -> Weight:
-    if uses_onednn(weight.device, weight.dtype):
-        # On the heap, the passing copies would leave holes of a third of the model's size.
-        passing = torch.frombuffer(mmap.mmap(-1, weight.nbytes), dtype=weight.dtype).view(weight.shape)
-        weight = packed(passing.copy_(weight))
-    else:
-        weight = weight.clone(memory_format=torch.contiguous_format)
+    weight = weight.clone(memory_format=torch.contiguous_format)
+    weight = packed(weight) if uses_onednn(weight.device, weight.dtype) else weight
     return Weight(weight.shape, lambda: weight)

@@ -38,8 +38,6 @@ def load(name: str, dtype: torch.dtype | str, revision: str | None) -> tuple[Any
             )
     except (OSError, ValueError, SafetensorError) as error:
         raise LoraEnsError(f"Cannot load the backbone {name!r}: {first_line(error)}") from error
-    for copy in ("_vocab", "_merges"):  # 19 MB for GPT-2, which only its constructor reads
-        vars(tokenizer).pop(copy, None)
     return tokenizer, model, fingerprint(model, declared)
 
 

@@ -154,7 +154,7 @@ def measure(run: SpeedRun) -> Iterator[Table]:
             continue
         with TemporaryDirectory() as scratch:
             for work in works:
-                folder = Path(scratch, "taught" if work.lessons else work.label)
+                folder = Path(scratch, work.ensembles)
                 if not folder.exists():
                     in_fresh_process(partial(_prepare, work, folder))
                 yield _table(work, _race(run, work, folder), max(rates))

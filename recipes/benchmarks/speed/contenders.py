@@ -7,11 +7,14 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from timeit import repeat
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from benchmarks.speed.workloads import Workload
 from lora_ens.data.examples import Example
 from lora_ens.settings import TrainSettings
+
+if TYPE_CHECKING:
+    from lora_ens import LoraEnsemble, Prediction
 
 T = TypeVar("T")
 
@@ -39,17 +42,22 @@ def _mean(lengths: list[int]) -> float | None:
     return sum(lengths) / len(lengths) if lengths else None
 
 
+def perform(ensemble: "LoraEnsemble", work: Workload) -> list[list["Prediction"]]:
+    if work.training:
+        ensemble.fit(work.calls[0], validation=None, epochs=1)
+        return []
+    return [ensemble.predict(call, max_new_tokens=work.max_new_tokens) for call in work.calls]
+
+
 def ours(folder: Path, work: Workload) -> Timing:
     from benchmarks.speed import operations
     from lora_ens import LoraEnsemble
 
     ensemble = LoraEnsemble.from_pretrained(folder)
     ensemble.predict(WARM_UP, max_new_tokens=1)
+    results, seconds, peak = _timed(partial(perform, ensemble, work))
     if work.training:
-        _, seconds, peak = _timed(partial(ensemble.fit, work.calls[0], validation=None, epochs=1))
         return Timing(seconds, peak, None, operations.of_training(ensemble, folder, work.calls[0]))
-    answer = partial(ensemble.predict, max_new_tokens=work.max_new_tokens)
-    results, seconds, peak = _timed(lambda: list(map(answer, work.calls)))
     lengths = [len(draft.tokens) for result in results for p in result for draft in p.drafts]
     needed = sum(operations.of_answering(ensemble, folder, *pair) for pair in zip(work.calls, results))
     return Timing(seconds, peak, _mean(lengths), needed)

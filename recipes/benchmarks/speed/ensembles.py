@@ -24,7 +24,7 @@ def prepare(work: Workload, folder: Path) -> None:
         config.write_text(json.dumps(json.loads(config.read_bytes()) | {"alora_invocation_tokens": None}))
         ordinary.replace_member(name, config.parent)
     ordinary.save_pretrained(folder / "ordinary")
-    if work.lessons and work.has_contexts:
+    if work.lessons:
         _taught(LoraEnsemble(work.backbone, work.members, preset="fast"), work, folder / "fast")
 
 

@@ -29,6 +29,11 @@ class Workload(NamedTuple):
         return sum(map(len, self.calls))
 
     @property
+    def ensembles(self) -> str:
+        """Names the folder of those that it runs. Workloads with the same lessons share one."""
+        return self.label.partition(",")[0] if self.lessons else self.label
+
+    @property
     def has_contexts(self) -> bool:
         return bool(self.calls[0][0].context)
 

@@ -1,0 +1,86 @@
+from contextlib import AbstractContextManager, nullcontext
+from copy import copy
+from dataclasses import dataclass
+from functools import partial
+from operator import truediv
+from pathlib import Path
+from pkgutil import resolve_name
+from statistics import median
+from tempfile import TemporaryDirectory
+from timeit import timeit
+from typing import Any
+from unittest.mock import patch
+
+from benchmarks.speed import contenders, ensembles
+from benchmarks.speed.comparison import in_fresh_process
+from benchmarks.speed.workloads import Workload, workloads
+from lora_ens import LoraEnsemble
+from lora_ens.cli.arguments import run
+from lora_ens.settings import DEFAULT_BACKBONE
+
+TWINS = {"nothing": lambda *_: None, "same": lambda own, *_: own}
+
+
+@dataclass(frozen=True)
+class Ablation:
+    replace: str  # a private name: this is the one recipe that reaches into the engine
+    by: Any  # a value, one of TWINS, or module:name
+    workload: str
+    ensemble: str = "default"
+    examples: int = 5  # few, so that both runs of a pair meet the same load on a shared machine
+    memory: bool = False  # measure the peak, not the time
+
+    def applied(self, on: bool) -> AbstractContextManager:
+        twin = TWINS.get(self.by) or resolve_name(self.by) if isinstance(self.by, str) else self.by
+        return patch(f"lora_ens.{self.replace}", twin) if on else nullcontext()
+
+    def peak(self, on: bool, folder: Path, work: Workload) -> float:
+        with self.applied(on):
+            return contenders.ours(folder, work).megabytes
+
+    def ratio(self, folder: Path, work: Workload, pairs: int) -> float:
+        work = work._replace(calls=[call[: self.examples] for call in work.calls[:2]])
+        if self.memory:
+            return truediv(*(in_fresh_process(partial(self.peak, on, folder, work)) for on in (True, False)))
+        loaded = {}
+
+        def seconds(on: bool) -> float:
+            with self.applied(on):
+                loaded[on] = loaded.get(on) or LoraEnsemble.from_pretrained(folder)
+                return timeit(partial(contenders.perform, copy(loaded[on]), work), number=1)
+
+        return median(seconds(True) / seconds(False) for _ in range(pairs))
+
+
+@dataclass(frozen=True)
+class AblationRun:
+    """What to switch off.
+
+    Args:
+        ablations: By fast path.
+        pairs: Timed runs with and without it, in turns. The median ratio is reported.
+        data: A folder of SQuAD's files. Default: the Hub.
+        backbone: A Hub id or a local folder.
+    """
+
+    ablations: dict[str, dict[str, Any]]
+    pairs: int = 7
+    data: str | None = None
+    backbone: str = DEFAULT_BACKBONE
+
+
+def main(plan: AblationRun) -> None:
+    """Switch off each of the engine's fast paths in turn, on the speed benchmark's workloads."""
+    tasks = (workloads(name, plan.data, plan.backbone, 10, 48) for name in ("squad", "arithmetic", "shapes"))
+    works = {work.label: work for task in tasks for work in task}
+    with TemporaryDirectory() as scratch:
+        for name, given in plan.ablations.items():
+            own = Ablation(**given)
+            if not (folder := Path(scratch, works[own.workload].ensembles)).exists():
+                ensembles.prepare(works[own.workload], folder)
+            ratio = own.ratio(folder / own.ensemble, works[own.workload], plan.pairs)
+            print(f"Without {name}: {ratio - 1:+.0%} {'memory' if own.memory else 'time'}", flush=True)
+
+
+if __name__ == "__main__":
+    run(main)
