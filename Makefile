@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install test demo train-adapters boost bench
+.PHONY: install test demo train-adapters boost bench ablations
 
 install: $(READY)
 
@@ -46,3 +46,6 @@ boost: $(READY)
 
 bench: $(READY) $(if $(QUICK),,$(if $(DATA),.venv-peers/.installed))
 	$(BIN)/python recipes/bench.py $(if $(QUICK),--config recipes/configs/bench-quick.yaml) $(DATA_FLAG) $(ARGS)
+
+ablations: $(READY)
+	PYTHONPATH=recipes $(BIN)/python tests/ablations.py --config tests/ablations.yaml $(DATA_FLAG) $(ARGS)

@@ -53,6 +53,27 @@ class Settings:
         require_one_of(name, getattr(self, name), options)
 
 
+@dataclass(frozen=True, kw_only=True)
+class NewEnsemble(Settings):
+    """The ensemble that a command makes.
+
+    Args:
+        out: The folder to write. Default: adapters/ and the name of the table or task.
+        overwrite: Replace a finished ensemble there, once the new one is trained.
+        backbone: A Hub id or a local folder. Default: openai-community/gpt2.
+        precision: Of the backbone's weights. Default: fp32.
+        members: How many adapters to train.
+        seed: The first member's seed.
+    """
+
+    out: str | None = None
+    overwrite: bool = False
+    backbone: str | None = None
+    precision: Precision | None = None
+    members: int = 10
+    seed: int = 0
+
+
 @dataclass(frozen=True)
 class AdapterSettings(Settings):
     """The shape of each new member.

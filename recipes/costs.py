@@ -3,7 +3,7 @@ from typing import Literal
 
 from benchmarks import costs
 from lora_ens.cli.arguments import run
-from lora_ens.data.examples import Columns
+from lora_ens.data import Columns
 from lora_ens.evaluation.table import print_tables
 
 

@@ -2,10 +2,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lora_ens.cli.arguments import run
-from lora_ens.data.seeds import seed_for, stream
-from lora_ens.data.tables.reading import open_table
-from lora_ens.data.tables.sheet import Need
-from lora_ens.data.tables.writing import write_table
+from lora_ens.data import Need, open_table, seed_for, stream, write_table
 
 
 @dataclass(frozen=True)

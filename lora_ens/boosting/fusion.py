@@ -11,7 +11,7 @@ from scipy.optimize import nnls
 
 from lora_ens.boosting.learner import Codes, Normal, fold_numbers
 from lora_ens.confidence import Array
-from lora_ens.data.seeds import stream
+from lora_ens.data import stream
 
 Rule = Literal["learned", "mean", "inverse_sigma"]
 

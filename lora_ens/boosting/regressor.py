@@ -20,8 +20,7 @@ from lora_ens.boosting.fusion import Rule
 from lora_ens.boosting.learner import Codes, Learner, Targets
 from lora_ens.boosting.stage import Boosting, Stage
 from lora_ens.confidence import Array, selection
-from lora_ens.data import model_hub
-from lora_ens.data.seeds import stream
+from lora_ens.data import model_hub, stream
 from lora_ens.data.tables.sheet import is_saved_index
 from lora_ens.errors import LoraEnsError, first_line, listed
 from lora_ens.settings import require_number, require_one_of

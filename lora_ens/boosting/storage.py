@@ -13,7 +13,7 @@ from lora_ens.boosting.committee import Committee
 from lora_ens.boosting.features import Scale
 from lora_ens.boosting.learner import Normal, State
 from lora_ens.boosting.stage import Stage
-from lora_ens.data.files import replacing
+from lora_ens.data import replacing
 from lora_ens.data.model_hub import BOOSTING_MODEL
 from lora_ens.errors import LoraEnsError, first_line
 

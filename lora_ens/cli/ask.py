@@ -10,7 +10,7 @@ from rich.text import Text
 
 from lora_ens.cli.loading import Loading
 from lora_ens.cli.output import Output, harmless
-from lora_ens.data.examples import read_examples
+from lora_ens.data import read_examples
 from lora_ens.inference.prediction import Prediction
 from lora_ens.settings import AnswerSettings, Settings
 

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from lora_ens.cli.output import Output
-from lora_ens.data.files import locked
+from lora_ens.data import locked, open_table
 from lora_ens.data.model_hub import BOOSTING_MODEL
-from lora_ens.data.tables.reading import open_table
 from lora_ens.data.tables.sheet import Need, column_key, is_saved_index
 from lora_ens.errors import LoraEnsError, listed
 from lora_ens.evaluation.folder import page_files, require_room
@@ -94,21 +93,24 @@ def _report(
     plan: Boost, frame: "pd.DataFrame", target: str, modalities: dict[str, list[str]], folder: Path
 ) -> Path:
     from lora_ens.boosting.learner import fold_numbers
-    from lora_ens.data.seeds import stream
+    from lora_ens.data import stream
     from lora_ens.evaluation.page import write_page
     from lora_ens.evaluation.regression import summary
-    from lora_ens.evaluation.regression.outcomes import DEFAULT, UNBOOSTED, Split, gather, our_methods
+    from lora_ens.evaluation.regression.outcomes import Method, Split, gather, our_methods
 
     groups = (frame[plan.groups] if plan.groups else frame.index).factorize()[0]
     folds = fold_numbers(groups, REPORT_FOLDS, stream("report", plan.seed))
     split = Split(frame[folds < folds.max()], frame[folds == folds.max()], target, plan.groups, plan.seed)
-    results = gather([our_methods(split, modalities, [UNBOOSTED, DEFAULT], plan.learners)])
+    results = gather([our_methods(split, modalities, [Method.UNBOOSTED, Method.DEFAULT], plan.learners)])
     table = summary.scores(
-        f"{len(split.test):,} held-out rows", "Boosting and fusion are the defaults.", results, UNBOOSTED
+        f"{len(split.test):,} held-out rows",
+        "Boosting and fusion are the defaults.",
+        results,
+        Method.UNBOOSTED,
     )
     figures = {
         "calibration": summary.calibration_figure({"Calibration": results}),
-        "entropy": summary.entropy_figure(results, (UNBOOSTED, DEFAULT)),
+        "entropy": summary.entropy_figure(results, (Method.UNBOOSTED, Method.DEFAULT)),
     }
     return write_page(
         folder, title=target, intro=f"Learned from {plan.data}.", figures=figures, tables=[table]

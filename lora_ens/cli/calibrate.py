@@ -6,8 +6,7 @@ from pathlib import Path
 
 from lora_ens.cli.loading import Loading
 from lora_ens.cli.output import Output, prints
-from lora_ens.data.examples import Columns
-from lora_ens.data.files import locked
+from lora_ens.data import Columns, locked
 from lora_ens.errors import LoraEnsError
 from lora_ens.settings import AnswerSettings, Settings
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from lora_ens.cli.loading import Loading, is_boosting
 from lora_ens.cli.output import Output, prints
-from lora_ens.data.examples import Columns
+from lora_ens.data import Columns
 from lora_ens.errors import LoraEnsError
 from lora_ens.evaluation.folder import ROWS, page_files, require_room
 from lora_ens.settings import AnswerSettings, Settings, Spelling

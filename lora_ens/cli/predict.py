@@ -13,10 +13,9 @@ from typing import Any
 from lora_ens.cli.journal import Journal
 from lora_ens.cli.loading import Loading, is_boosting
 from lora_ens.cli.output import Output, prints
-from lora_ens.data.examples import Columns, Example
+from lora_ens.data import Columns, Example, open_table
 from lora_ens.data.files import LOCK, locked
 from lora_ens.data.progress import progress
-from lora_ens.data.tables.reading import open_table
 from lora_ens.data.tables.sheet import Row, Sheet, column_key
 from lora_ens.data.tables.writing import require_output, write_beside
 from lora_ens.errors import LoraEnsError

@@ -10,8 +10,7 @@ import pandas as pd
 from lora_ens.boosting.catalogue import suited_to
 from lora_ens.boosting.features import is_gap, size_of
 from lora_ens.boosting.regressor import TARGET, UncertaintyBoostingRegressor
-from lora_ens.data.tables.reading import open_table
-from lora_ens.data.tables.sheet import Need, Sheet
+from lora_ens.data import Need, Sheet, open_table
 from lora_ens.data.tables.values import Values, read_values
 from lora_ens.errors import LoraEnsError
 from lora_ens.settings import Spelling

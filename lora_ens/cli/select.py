@@ -5,8 +5,7 @@ from pathlib import Path
 
 from lora_ens.cli.loading import Loading, is_boosting
 from lora_ens.cli.output import Output, prints
-from lora_ens.data.examples import Columns
-from lora_ens.data.tables.sheet import Sheet
+from lora_ens.data import Columns, Sheet
 from lora_ens.data.tables.writing import require_output, write_table
 from lora_ens.errors import LoraEnsError
 from lora_ens.settings import AnswerSettings, Settings, Spelling

@@ -1,31 +1,27 @@
 """`lora-ens train`."""
 
 import shlex
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from lora_ens.cli.output import Output
-from lora_ens.data.examples import Columns
-from lora_ens.data.files import require_writable
-from lora_ens.data.matching import matcher
+from lora_ens.data import Columns, matcher, require_writable
 from lora_ens.errors import LoraEnsError
-from lora_ens.settings import DEFAULT_BACKBONE, AdapterSettings, Precision, Settings, TrainSettings
+from lora_ens.settings import (
+    AdapterSettings,
+    NewEnsemble,
+    TrainSettings,
+)
 
 
 @dataclass(frozen=True)
-class Train(Settings):
+class Train(NewEnsemble):
     """What to train.
 
     Args:
         data: A table of examples, or hub:owner/name[:config][:split].
-        out: The folder to write. Default: adapters/ and the table's name.
-        overwrite: Replace a finished ensemble there, once the new one is trained.
         start_from: An ensemble to go on training, in place of new members.
-        backbone: A Hub id or a local folder. Default: openai-community/gpt2.
-        precision: Of the backbone's weights. Default: fp32.
-        members: How many adapters to train.
-        seed: The first member's seed.
         match: What counts as the same answer: exact (the default), squad, numeric, or an F1 threshold.
         choices: The only answers allowed, for classification: such as yes,no, or auto for those in the table.
         validation: What to calibrate on: auto, a share of the examples, a table, or none.
@@ -35,13 +31,7 @@ class Train(Settings):
     """
 
     data: str
-    out: str | None = None
-    overwrite: bool = False
     start_from: str | None = None
-    backbone: str | None = None
-    precision: Precision | None = None
-    members: int = 10
-    seed: int = 0
     match: float | str | None = None
     choices: list[str] | Literal["auto"] | None = None
     validation: float | str = "auto"
@@ -68,17 +58,7 @@ def main(
     out = Path(plan.out or Path("adapters", Path(plan.data).name.partition(".")[0].replace(":", "-")))
     require_writable(out)
 
-    from lora_ens import LoraEnsemble
-    from lora_ens.ensemble.resuming import train_into
-
-    def make() -> LoraEnsemble:
-        shared: dict[str, Any] = {"precision": plan.precision}
-        if plan.start_from:
-            return LoraEnsemble.from_pretrained(
-                plan.start_from, backbone=plan.backbone, match=plan.match, **shared
-            )
-        shared |= {"match": plan.match or "exact", **asdict(adapter)}
-        return LoraEnsemble(plan.backbone or DEFAULT_BACKBONE, plan.members, plan.seed, **shared)
+    from lora_ens import train_into
 
     options = {
         "validation": validation,
@@ -86,8 +66,9 @@ def main(
         "log_with": plan.log_with,
         **asdict(training),
     }
-    asked = replace(plan, overwrite=False), adapter
-    ensemble = train_into(out, plan.overwrite, make, examples, asked, source={"data": plan.data}, **options)
+    ensemble = train_into(
+        out, plan, adapter, examples, plan.match, plan.start_from, source={"data": plan.data}, **options
+    )
     why = ensemble.why_no_confidence()
     record = {
         "out": str(out),

@@ -24,10 +24,11 @@ from lora_ens.engine.distributed import Device
 from lora_ens.engine.forward_context import ForwardContext, WantedOnly, run_block
 from lora_ens.engine.gelu import Gelu
 from lora_ens.engine.head import Head
-from lora_ens.engine.loading import parity, pretrained
+from lora_ens.engine.loading import pretrained
 from lora_ens.engine.loading.architectures import ARCHITECTURES, Architecture, cache_shape, positions
 from lora_ens.engine.loading.fingerprint import difference
 from lora_ens.engine.loading.memory import discard, empty_head, move
+from lora_ens.engine.loading.parity import keeping_parity
 from lora_ens.engine.loading.precision import multiplies_in_bf16, pack_weight
 from lora_ens.engine.lora import StackedLinear
 from lora_ens.errors import LoraEnsError, first_line
@@ -65,9 +66,8 @@ class Backbone:
         try:
             self.positions, self.cache_shape = positions(model.config), cache_shape(model.config)
             self._take_weights(model.requires_grad_(False).eval(), spec, dtype)
-            expected = parity.reference(model, self.device)
-            self._patch_blocks(model, spec)
-            parity.require_parity(self, expected, self.halved or dtype != torch.float32)
+            with torch.no_grad(), keeping_parity(self, model, self.halved or dtype != torch.float32):
+                self._patch_blocks(model, spec)
         except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
             raise LoraEnsError(f"Cannot run the backbone {self.name!r}: {first_line(error)}") from error
         self.dtype = dtype
@@ -111,7 +111,7 @@ class Backbone:
             elif isinstance(module, NewGELUActivation):
                 model.set_submodule(name, Gelu())
 
-        head = model.get_submodule(spec.head)  # its weight is the input embeddings too, where they are tied
+        head = spec.head(model)  # its weight is the input embeddings too, where they are tied
         padded, tokens = empty_head(head.weight, self.device), len(head.weight)
         for own in model.parameters():  # once all are copied, the mapped file is let go
             like = torch.empty_like(own, dtype=torch.float32, device=self.device)
@@ -170,15 +170,11 @@ def load_backbone(
 ) -> Backbone:
     """One that is given loaded serves as it is, unless another precision or device is asked for."""
     if not isinstance(given, Backbone):
-        return (shared_backbone if _sharing.get() else Backbone)(
-            str(given), weights or default, revision, device
-        )
-    wish = weights or given.weights, distributed.device_for(device or given.device)
-    return (
-        given
-        if wish == (given.weights, given.device)
-        else shared_backbone(given.name, wish[0], given.revision, wish[1])
-    )
+        load = shared_backbone if _sharing.get() else Backbone
+        return load(str(given), weights or default, revision, device)
+    weights, device = weights or given.weights, distributed.device_for(device or given.device)
+    same = (weights, device) == (given.weights, given.device)
+    return given if same else shared_backbone(given.name, weights, given.revision, device)
 
 
 def _full_name(name: str | os.PathLike[str]) -> str:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lora_ens.data.seeds import seed_for
+from lora_ens.data import seed_for
 from lora_ens.engine.forward_context import CURRENT, Factors, ForwardContext, Segments
 from lora_ens.engine.matmul import Weight
 

@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from lora_ens.data.seeds import seed_for
+from lora_ens.data import seed_for
 from lora_ens.data.tokenization import Tokens
 from lora_ens.engine.backbone import Backbone
 from lora_ens.errors import LoraEnsError, first_line
@@ -101,7 +101,12 @@ class Member:
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True)
         (folder / CONFIG).write_text(json.dumps(self.config, indent=2) + "\n")
-        (folder / WEIGHTS).write_bytes(self._serialised())
+        tensors = {
+            f"base_model.model.{layer}.lora_{letter}.weight": tensor.contiguous()
+            for layer, pair in self.weights.items()
+            for letter, tensor in zip("AB", pair)
+        }
+        (folder / WEIGHTS).write_bytes(save(tensors, metadata={"format": "pt"}))
 
     def halved(self) -> "Member":
         return replace(self, weights={layer: (a.half(), b.half()) for layer, (a, b) in self.weights.items()})
@@ -174,14 +179,6 @@ class Member:
     def _option(self, layer: str, name: str, pattern_name: str) -> float:
         pattern = self.config.get(pattern_name) or {}
         return pattern.get(get_pattern_key(pattern, layer), self.config[name])
-
-    def _serialised(self) -> bytes:
-        tensors = {
-            f"base_model.model.{layer}.lora_{letter}.weight": tensor.contiguous()
-            for layer, pair in self.weights.items()
-            for letter, tensor in zip("AB", pair)
-        }
-        return save(tensors, metadata={"format": "pt"})
 
 
 def require_folder_name(name: str) -> None:

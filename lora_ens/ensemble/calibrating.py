@@ -10,7 +10,7 @@ import numpy as np
 
 from lora_ens.confidence.abstention import Outcomes, Score, lowest_safe_score, out_of_reach
 from lora_ens.confidence.calibration import Calibrator, CannotCalibrate
-from lora_ens.data.examples import Example, grouped
+from lora_ens.data import Example, grouped
 from lora_ens.data.matching import Match, Same, identify, is_right
 from lora_ens.data.seen import mark, unseen
 from lora_ens.data.splitting import folds_of, groups_of
@@ -105,14 +105,16 @@ def untrained(examples: Sequence[Example], manifest: Manifest) -> list[Example]:
     return fresh
 
 
-def calibrated(
-    manifest: Manifest,
-    examples: list[Example],
-    predict: Predict,
-    same: Same,
-    now: Conditions,
-    may_choose: bool,
-) -> Manifest:
+class Answerer(NamedTuple):
+    """An ensemble as it answers now."""
+
+    predict: Predict
+    same: Same
+    now: Conditions
+
+
+def calibrated(manifest: Manifest, examples: list[Example], answerer: Answerer, may_choose: bool) -> Manifest:
+    predict, same, now = answerer
     predictions = predict(examples, None)
     learned = fit_reranker(predictions, examples, same) if may_choose else None
     if learned:  # confidence is learned from what a reranker picks in rows that are new to it
@@ -129,21 +131,15 @@ def calibrated(
     return replace(manifest, calibration=calibration, why_uncalibrated=None, threshold=None)
 
 
-class Goal(NamedTuple):
-    max_error: float
-    probability: float
-    max_new_tokens: int | None
-
-
 def _rows_to_test(
-    manifest: Manifest, examples: list[Example], predict: Predict, same: Same, now: Conditions
+    manifest: Manifest, examples: list[Example], answerer: Answerer
 ) -> tuple[Manifest, Score, list[Example]]:
     """A score, and rows that have shaped neither it nor the choice of answers.
 
     That is `confidence`, unless there is none or its calibrator saw most of the rows. Then it is
     `likelihood`, which needs no fitting. If a reranker saw them too, both are learned again on one half.
     """
-    if not (calibration := in_force(manifest, now).calibration):
+    if not (calibration := in_force(manifest, answerer.now).calibration):
         return manifest, "likelihood", examples
     new = [examples[index] for index in unseen(examples, calibration.seen)] if calibration.seen else []
     if 2 * len(set(map(mark, new))) > len(set(map(mark, examples))):
@@ -153,22 +149,17 @@ def _rows_to_test(
     folds = folds_of(examples, 2)
     halves = [[example for example, fold in zip(examples, folds) if fold == half] for half in (1, 0)]
     logger.info("Confidence was learned from these examples, so it is learned again from half of them.")
-    manifest = calibrated(replace(manifest, threshold=None), halves[0], predict, same, now, may_choose=True)
+    manifest = calibrated(replace(manifest, threshold=None), halves[0], answerer, may_choose=True)
     return manifest, "confidence", halves[1]
 
 
 def with_threshold(
-    manifest: Manifest,
-    examples: list[Example],
-    predict: Predict,
-    same: Same,
-    now: Conditions,
-    traffic: list[Example],
-    goal: Goal,
+    manifest: Manifest, examples: list[Example], answerer: Answerer, traffic: list[Example], goal: tuple
 ) -> Manifest:
     """`traffic` is all the rows as they came. `examples` are those that the members were not trained on."""
+    (predict, same, now), (max_error, probability, max_new_tokens) = answerer, goal
     in_use = bool(in_force(manifest, now).calibration)
-    manifest, score, examples = _rows_to_test(manifest, examples, predict, same, now)
+    manifest, score, examples = _rows_to_test(manifest, examples, answerer)
     if in_use and manifest.calibration:
         now = now | {"choose": manifest.calibration.conditions["choose"]}
     asked = list({(own.context, own.prompt): own for own in traffic}.values())
@@ -183,12 +174,13 @@ def with_threshold(
         return Outcomes(scores_of(predictions(rows), score), np.array(right, float), groups_of(rows))
 
     tested, whole = outcomes(examples), outcomes(traffic)
-    max_error, probability, max_new_tokens = goal
     if (value := lowest_safe_score(tested, max_error, probability, whole)) is None:
         raise out_of_reach(max(tested, whole, key=lambda own: -own.right.mean()), max_error, probability)
     share, distinct = float(np.mean(tested.scores >= value)), len(set(map(mark, examples)))
     threshold = AnswerThreshold(score, value, max_error, probability, share, distinct, now, max_new_tokens)
     if not in_use:
         with suppress(CannotCalibrate):
-            manifest = calibrated(replace(manifest, threshold=None), examples, predictions, same, now, False)
+            manifest = calibrated(
+                replace(manifest, threshold=None), examples, Answerer(predictions, same, now), False
+            )
     return replace(manifest, threshold=threshold)

@@ -8,9 +8,8 @@ from decimal import Decimal, InvalidOperation
 from functools import cache
 from typing import Any
 
-from lora_ens.data.examples import Example, grouped
+from lora_ens.data import Example, digest, grouped
 from lora_ens.data.matching import Same, exact_key
-from lora_ens.data.seeds import digest
 from lora_ens.errors import LoraEnsError, listed
 from lora_ens.settings import MAX_CHOICES, AnswerSettings
 

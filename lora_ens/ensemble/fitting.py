@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lora_ens.data.examples import Example
+from lora_ens.data import Example
 from lora_ens.data.seen import remember, unseen
 from lora_ens.data.splitting import split_validation
 from lora_ens.data.tokenization.template import Encoder

@@ -1,42 +1,27 @@
 """From a folder of adapters to members on the backbone that they were trained on."""
 
-import os
 from pathlib import Path
 
 from lora_ens.data.seen import merged
-from lora_ens.engine.backbone import Backbone, load_backbone
-from lora_ens.engine.distributed import Device
+from lora_ens.engine.backbone import Backbone
 from lora_ens.engine.loading import pretrained
 from lora_ens.engine.member import Member
 from lora_ens.ensemble import storage
 from lora_ens.ensemble.manifest import Manifest
 from lora_ens.ensemble.roster import Roster
 from lora_ens.errors import LoraEnsError
-from lora_ens.settings import Precision
-
-Given = str | os.PathLike[str] | Backbone
 
 
 def roster_for(
-    folder: Path,
-    manifest: Manifest,
-    members: list[Member],
-    given: Given | None,
-    precision: Precision | None,
-    device: Device,
+    folder: Path, manifest: Manifest, members: list[Member], backbone: Backbone, renamed: bool
 ) -> Roster:
-    if given is None and not manifest.backbone:
-        raise LoraEnsError(f"The adapters in {folder} name no backbone. Pass it as backbone=.")
-    backbone = load_backbone(
-        given or manifest.backbone, precision, manifest.precision, manifest.revision, device
-    )
     if manifest.fingerprint:
         backbone.require_same(manifest.fingerprint, manifest.backbone, folder)
         return Roster(backbone, members)
     pretrained.require_same_tokenizer(folder, backbone.tokenizer)
     for member in members:
         pretrained.require_same_tokenizer(folder / member.name, backbone.tokenizer)
-        if given is None:
+        if not renamed:
             member.require_made_for([manifest.backbone], manifest.revision)
     return Roster(backbone, members)
 

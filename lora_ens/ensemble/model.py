@@ -14,10 +14,9 @@ import numpy as np
 from lora_ens.confidence import selection
 from lora_ens.confidence.abstention import Threshold
 from lora_ens.confidence.calibration import Calibrator, CannotCalibrate
-from lora_ens.data import model_hub
+from lora_ens.data import digest, model_hub
 from lora_ens.data.examples import Example, as_text, read_examples
 from lora_ens.data.matching import Match, describe, matcher
-from lora_ens.data.seeds import digest
 from lora_ens.data.seen import unseen
 from lora_ens.data.tokenization.template import Template
 from lora_ens.engine import distributed
@@ -103,14 +102,17 @@ class LoraEnsemble:
         manifest, members = storage.load(folder := model_hub.local_folder(path, revision))
         if match is None:
             if isinstance(manifest.match, dict):
-                name = manifest.match.get("function")
+                rule = manifest.match.get("function")
                 raise LoraEnsError(
-                    f"{path} was saved with the function {name!r} as match. Pass it as match=."
+                    f"{path} was saved with the function {rule!r} as match. Pass it as match=."
                 )
             match = manifest.match
         matcher(match)
+        if not (name := backbone or manifest.backbone):
+            raise LoraEnsError(f"The adapters in {folder} name no backbone. Pass it as backbone=.")
+        loaded = load_backbone(name, precision, manifest.precision, manifest.revision, device)
         ensemble = cls.__new__(cls)
-        ensemble._roster = loading.roster_for(folder, manifest, members, backbone, precision, device)
+        ensemble._roster = loading.roster_for(folder, manifest, members, loaded, renamed=bool(backbone))
         ensemble.match, ensemble._manifest = match, manifest
         return ensemble
 
@@ -120,10 +122,10 @@ class LoraEnsemble:
 
     def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
         """Upload the ensemble with a model card, and without any local path. Return its address."""
-        shown = calibrating.in_force(self._saved(), self._conditions({}))
-        return distributed.on_main(
-            lambda: push(self._saved(), shown, self._roster.members, repo_id, private, token)
+        job = partial(
+            push, self._saved(), self._conditions({}), self._roster.members, repo_id, private, token
         )
+        return distributed.on_main(job)
 
     def __repr__(self) -> str:
         return f"LoraEnsemble({self.backbone.name!r}, members={self.members})"
@@ -226,13 +228,13 @@ class LoraEnsemble:
             require_number("max_error", max_error, 1e-4, 0.99)
         given, chosen = read_examples(examples, labelled=True), self._answer_settings(settings)
         fresh, predict = self.untrained(given, **settings), partial(self._predict, settings)
-        learning = self._manifest, fresh, predict, matcher(self.match), self._conditions(settings)
+        answerer = calibrating.Answerer(predict, matcher(self.match), self._conditions(settings))
         if max_error is None:
             may_choose = not (chosen.choose or chosen.choices or chosen.sampling_temperature)
-            self._manifest = calibrating.calibrated(*learning, may_choose)
+            self._manifest = calibrating.calibrated(self._manifest, fresh, answerer, may_choose)
         else:
-            goal = calibrating.Goal(float(max_error), float(probability), chosen.max_new_tokens)
-            self._manifest = calibrating.with_threshold(*learning, given, goal)
+            goal = float(max_error), float(probability), chosen.max_new_tokens
+            self._manifest = calibrating.with_threshold(self._manifest, fresh, answerer, given, goal)
         return self
 
     def untrained(self, examples: Any, **settings: Any) -> list[Example]:

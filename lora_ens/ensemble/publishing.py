@@ -8,11 +8,11 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from lora_ens.data import model_hub
-from lora_ens.data.seeds import digest
+from lora_ens.data import digest, model_hub
 from lora_ens.data.tables.hub import PREFIX
 from lora_ens.engine.member import Member
 from lora_ens.ensemble import storage
+from lora_ens.ensemble.calibrating import Conditions, in_force
 from lora_ens.ensemble.manifest import Manifest
 
 PATHS = ("data", "trivia")  # among the keys of a manifest's source
@@ -20,13 +20,13 @@ PATHS = ("data", "trivia")  # among the keys of a manifest's source
 
 def push(
     manifest: Manifest,
-    shown: Manifest,
+    now: Conditions,
     members: Sequence[Member],
     repo: str,
     private: bool,
     token: str | None,
 ) -> str:
-    """The card describes `shown`: the manifest without any calibration that has lapsed."""
+    shown = in_force(manifest, now)  # the card names no calibration that has lapsed
     manifest, members = _without_paths(manifest, members)
     with TemporaryDirectory() as folder:
         storage.save(Path(folder), manifest, members)

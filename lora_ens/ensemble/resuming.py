@@ -1,17 +1,17 @@
 """Training into a folder, so that the same command can be run again after a kill at any moment."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from lora_ens.data.files import locked, replacing
+from lora_ens.data import digest, locked, replacing
 from lora_ens.data.model_hub import BOOSTING_MODEL
-from lora_ens.data.seeds import digest
 from lora_ens.engine import distributed
 from lora_ens.ensemble import storage
 from lora_ens.ensemble.model import LoraEnsemble
 from lora_ens.errors import LoraEnsError
+from lora_ens.settings import DEFAULT_BACKBONE, AdapterSettings, NewEnsemble
 from lora_ens.training.checkpoint import run_of
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -19,11 +19,24 @@ SAVING = ".request"  # while a trained ensemble is saved, a hash of what was ask
 
 
 def train_into(
-    out: Path, overwrite: bool, make: Callable[[], LoraEnsemble], examples: Any, plan: object, **options: Any
+    out: Path,
+    plan: NewEnsemble,
+    adapter: AdapterSettings,
+    examples: Any,
+    match: Any,
+    start_from: str | None = None,
+    **options: Any,
 ) -> LoraEnsemble:
-    """Fit what `make` gives, with a checkpoint in `out`, and save it there. `plan` is what `make` reads."""
+    """Fit a new ensemble or the one in `start_from`, with a checkpoint in `out`, and save it there."""
     checkpoint, saving = out / CHECKPOINT, out / SAVING
-    request = digest(*map(repr, (plan, options, *examples)))
+    request = digest(*map(repr, (replace(plan, overwrite=False), adapter, options, *examples)))
+
+    def make() -> LoraEnsemble:
+        given: dict[str, Any] = {"precision": plan.precision, "match": match}
+        if start_from:
+            return LoraEnsemble.from_pretrained(start_from, backbone=plan.backbone, **given)
+        given |= {"match": match or "exact", **asdict(adapter)}
+        return LoraEnsemble(plan.backbone or DEFAULT_BACKBONE, plan.members, plan.seed, **given)
 
     def begin() -> bool:
         """Whether there is training left to do."""
@@ -39,7 +52,7 @@ def train_into(
             if saving.is_file() and saving.read_text() == request:
                 return False
             finish()  # it was another request's
-        if not overwrite:
+        if not plan.overwrite:
             raise LoraEnsError(
                 f"{out} already holds a finished ensemble. To replace it, pass --overwrite "
                 "(to make, OVERWRITE=1); to keep it, another --out (OUT=)."

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from lora_ens.data.seeds import digest
+from lora_ens.data import digest
 from lora_ens.data.tokenization import Tokens
 from lora_ens.engine.backbone import Backbone
 from lora_ens.engine.member import Member

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from lora_ens.data.files import require_writable
+from lora_ens.data import require_writable
 from lora_ens.errors import LoraEnsError
 
 PAGE, ROWS = "report.html", "rows.jsonl"

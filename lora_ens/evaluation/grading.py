@@ -4,8 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from lora_ens.answer_metrics import AnswerMetrics
-from lora_ens.data.examples import Example
-from lora_ens.data.seeds import digest
+from lora_ens.data import Example, digest
 from lora_ens.ensemble.model import LoraEnsemble
 from lora_ens.evaluation.rows import GREEDY, SAMPLED, TEN_SAMPLES, Evaluation, Graded, Row
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lora_ens.confidence import Array
-from lora_ens.data.seeds import stream
+from lora_ens.data import stream
 
 RESAMPLES = 1000
 BINS = 10

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jinja2 import Environment, PackageLoader
 from matplotlib.figure import Figure
 
-from lora_ens.data.files import replacing
+from lora_ens.data import replacing
 from lora_ens.evaluation.folder import PAGE, page_files, require_room
 from lora_ens.evaluation.table import Table, cell_parts
 

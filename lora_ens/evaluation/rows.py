@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from lora_ens.data.files import replacing
+from lora_ens.data import replacing
 from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.evaluation.folder import ROWS, require_room
 

@@ -8,7 +8,7 @@ import numpy as np
 from lora_ens.confidence import Array
 from lora_ens.confidence.calibration import Calibrator, CannotCalibrate
 from lora_ens.confidence.measures import MEASURES
-from lora_ens.data.seeds import seed_for
+from lora_ens.data import seed_for
 from lora_ens.evaluation import metrics
 from lora_ens.evaluation.metrics import Estimate
 from lora_ens.evaluation.rows import SAMPLED, TEN_SAMPLES, Evaluation, Graded, Row

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lora_ens.data.examples import grouped
+from lora_ens.data import grouped
 from lora_ens.errors import LoraEnsError
 from lora_ens.evaluation.metrics import Estimate, aurc, auroc, brier, centred_ece, mean, prr
 from lora_ens.evaluation.rows import Evaluation

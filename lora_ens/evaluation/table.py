@@ -10,6 +10,7 @@ import rich.table
 from rich.console import Console, Group
 from rich.text import Text
 
+from lora_ens.confidence import Array
 from lora_ens.evaluation.metrics import Estimate
 
 Cell = str | int | Estimate
@@ -34,6 +35,13 @@ class Table:
             )
 
         return {str(row[0]): dict(zip(self.header[1:], map(plain, row[1:]))) for row in self.rows}
+
+
+def paired_cells(metrics: Iterable[Array], baselines: Iterable[Array]) -> list[Cell]:
+    """Of each metric under `resamples`: its value, and its difference from the baseline's."""
+    return [
+        cell for own, base in zip(metrics, baselines) for cell in (f"{own[0]:.3f}", Estimate.of(own - base))
+    ]
 
 
 def cell_parts(cell: Cell) -> tuple[str, str]:

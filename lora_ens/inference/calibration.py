@@ -10,8 +10,7 @@ import numpy as np
 from lora_ens.confidence import Array
 from lora_ens.confidence.abstention import Score, Threshold
 from lora_ens.confidence.calibration import Calibrator, CannotCalibrate, Measured
-from lora_ens.data.examples import Example
-from lora_ens.data.matching import Same, is_right
+from lora_ens.data import Example, Same, is_right
 from lora_ens.data.seen import remember
 from lora_ens.inference.extractive.cues import CUES, cues
 from lora_ens.inference.prediction import Prediction

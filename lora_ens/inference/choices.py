@@ -9,7 +9,7 @@ from scipy.special import log_softmax, softmax
 
 from lora_ens.confidence import Array
 from lora_ens.confidence.measures import Evidence
-from lora_ens.data.examples import grouped
+from lora_ens.data import grouped
 from lora_ens.data.tokenization import Tokens
 from lora_ens.data.tokenization.template import Prompt
 from lora_ens.inference.prediction import Prediction

@@ -13,7 +13,19 @@ from lora_ens.engine import head
 from lora_ens.engine.backbone import Backbone
 from lora_ens.engine.head import Step, TokenScore
 from lora_ens.engine.tree import Trie
-from lora_ens.inference.speculative import speculative_draft
+
+MAX_DRAFT_TOKENS = 8
+
+
+def speculative_draft(source: Tokens, written: Tokens, most: int) -> Tokens:
+    """What followed the answer's last tokens when they were last seen: as many tokens as match."""
+    text = "".join(map(chr, source + written))  # to search it as a string
+    for length in range(min(len(written), MAX_DRAFT_TOKENS), 0, -1):
+        if (found := text.rfind(text[-length:], 0, -1)) >= 0:
+            after = text[found + length :] * MAX_DRAFT_TOKENS  # a loop goes on looping
+            return tuple(map(ord, after[: min(most, length)]))
+    return ()
+
 
 # Up to this many rows, a pass spends most of its time reading the weights, so more rows cost little.
 CHEAP_ROWS = 48

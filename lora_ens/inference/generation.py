@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lora_ens.confidence.measures import Evidence
-from lora_ens.data.seeds import seed_for, stream
+from lora_ens.data import seed_for, stream
 from lora_ens.data.tokenization.template import Prompt
 from lora_ens.engine.batching import Bundle
 from lora_ens.engine.head import TokenScore

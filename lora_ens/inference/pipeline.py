@@ -8,8 +8,7 @@ from functools import partial
 import numpy as np
 
 from lora_ens.confidence.calibration import Calibrator
-from lora_ens.data.examples import Example
-from lora_ens.data.matching import Same
+from lora_ens.data import Example, Same
 from lora_ens.data.progress import progress
 from lora_ens.data.tokenization import Tokens
 from lora_ens.data.tokenization.template import Encoder, Prompt

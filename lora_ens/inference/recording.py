@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lora_ens.confidence.measures import Evidence
-from lora_ens.data.examples import Example
+from lora_ens.data import Example
 from lora_ens.data.tokenization import Tokens
 from lora_ens.data.tokenization.template import Encoder, Prompt
 from lora_ens.inference.prediction import Prediction

@@ -7,8 +7,7 @@ import numpy as np
 from scipy.special import bdtr
 
 from lora_ens.confidence.calibration import Calibrator, CannotCalibrate, Measured
-from lora_ens.data.examples import Example
-from lora_ens.data.matching import Same, is_right
+from lora_ens.data import Example, Same, is_right
 from lora_ens.data.splitting import folds_of, groups_of
 from lora_ens.inference.calibration import are_extracts
 from lora_ens.inference.prediction import Prediction

@@ -15,7 +15,7 @@ from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request as Connection
 
-from lora_ens.data.examples import read_examples
+from lora_ens.data import read_examples
 from lora_ens.engine.backbone import sharing_backbones
 from lora_ens.ensemble.model import LoraEnsemble
 from lora_ens.errors import LoraEnsError, listed

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from lora_ens.data.examples import Example, grouped
+from lora_ens.data import Example, grouped
 from lora_ens.ensemble.model import LoraEnsemble
 from lora_ens.errors import LoraEnsError
 from lora_ens.inference.prediction import Prediction

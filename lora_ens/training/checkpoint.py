@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save_file
 from torch import Tensor
 
-from lora_ens.data.files import replacing
+from lora_ens.data import replacing
 from lora_ens.engine import distributed
 from lora_ens.errors import LoraEnsError, first_line
 

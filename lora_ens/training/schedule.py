@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lora_ens.data.examples import grouped
-from lora_ens.data.seeds import stream
+from lora_ens.data import grouped, stream
 from lora_ens.data.tokenization import Tokens
 from lora_ens.data.tokenization.template import Prompt
 from lora_ens.engine.batching import pack

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from accelerate import Accelerator
+from lora_ens.data import digest, seed_for
 from lora_ens.data.progress import progress
-from lora_ens.data.seeds import digest, seed_for
 from lora_ens.data.tokenization import Tokens
 from lora_ens.data.tokenization.template import Prompt
 from lora_ens.engine import distributed

@@ -20,8 +20,7 @@ import numpy as np
 import psutil
 
 from benchmarks.speed.comparison import in_fresh_process
-from lora_ens.data.examples import Example
-from lora_ens.data.tables.writing import write_table
+from lora_ens.data import Example, write_table
 from lora_ens.errors import LoraEnsError
 from lora_ens.evaluation.table import Cell, Table
 from lora_ens.settings import Precision

@@ -8,7 +8,7 @@ from typing import Literal
 from benchmarks import manifest_of
 from lora_ens import LoraEnsemble
 from lora_ens.confidence.calibration import CannotCalibrate
-from lora_ens.data.examples import Example
+from lora_ens.data import Example
 from lora_ens.errors import DataUnavailable, LoraEnsError
 from lora_ens.evaluation.grading import answer_rows, describe_run
 from lora_ens.evaluation.rows import GREEDY, SAMPLED, TEN_SAMPLES, Evaluation

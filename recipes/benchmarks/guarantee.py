@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lora_ens.confidence.abstention import Outcomes, lowest_safe_score
-from lora_ens.data.seeds import stream
+from lora_ens.data import stream
 from lora_ens.evaluation.rows import Row
 from lora_ens.evaluation.table import Cell, Table
 

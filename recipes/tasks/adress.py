@@ -9,11 +9,9 @@ from typing import NamedTuple
 import pandas as pd
 
 from lora_ens.data.progress import progress
-from lora_ens.data.tables.reading import open_table
-from lora_ens.data.tables.sheet import Need
-from lora_ens.data.tables.values import read_frame, to_frame
+from lora_ens.data.tables.sheet import column_key
+from lora_ens.data.tables.values import read_frame
 from lora_ens.errors import DataUnavailable, LoraEnsError
-from lora_ens.settings import Spelling
 from tasks import chat
 
 logger = logging.getLogger("lora_ens.recipes")
@@ -76,11 +74,9 @@ def _rows(folder: Path, subjects: list[str], measure: bool) -> Iterator[dict]:
 
 
 def _precomputed(path: str) -> pd.DataFrame:
-    sheet = open_table(path, [name := Need(["ID"], "It needs a row a subject: ID, then the features.")])
-    frame = to_frame(
-        sheet, dict.fromkeys(sheet.columns, "number") | {sheet.column(name): "category"}, Spelling()
-    )
-    return frame.set_index(frame.pop(sheet.column(name)).str.strip()).add_prefix("acoustic ")
+    frame = read_frame(Path(path), {"ID": "category"}, others=True)
+    [name] = (own for own in frame if column_key(own) == "id")
+    return frame.set_index(frame.pop(name).str.strip()).add_prefix("acoustic ")
 
 
 def load(folder: Path, acoustic: str | None = None) -> Corpus:

@@ -9,9 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lora_ens.data.examples import Example, sample
-from lora_ens.data.seeds import stream
-from lora_ens.data.tables.reading import read_text
+from lora_ens.data import Example, read_text, sample, stream
 from lora_ens.errors import DataUnavailable, LoraEnsError
 from tasks.task import Source, Task, data_folder
 from tasks.trivia import load_trivia

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lora_ens.data.tables.reading import read_text
+from lora_ens.data import read_text
 from lora_ens.errors import LoraEnsError, first_line
 
 INTERVIEWERS = {"Investigator", "Clinician", "Interviewer"}

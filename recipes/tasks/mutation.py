@@ -4,8 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from lora_ens.data.examples import Example
-from lora_ens.data.seeds import stream
+from lora_ens.data import Example, stream
 from lora_ens.errors import LoraEnsError
 from tasks.task import Source, Task
 

@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from lora_ens.data.examples import Example, grouped, sample
-from lora_ens.data.seeds import digest, seed_for
+from lora_ens.data import Example, digest, grouped, open_table, sample, seed_for
 from lora_ens.data.tables import hub
-from lora_ens.data.tables.reading import open_table
 from lora_ens.data.tables.sheet import Row
 from lora_ens.errors import DataUnavailable, LoraEnsError, first_line
 from tasks.task import Source, Task, data_folder

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from lora_ens.data.examples import Example
+from lora_ens.data import Example
 from lora_ens.data.tables.hub import PREFIX
 from lora_ens.errors import DataUnavailable
 from lora_ens.settings import Settings

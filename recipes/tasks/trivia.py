@@ -5,7 +5,7 @@ The bundled questions and answers were written by a language model for this proj
 
 from pathlib import Path
 
-from lora_ens.data.examples import Example, read_examples, sample
+from lora_ens.data import Example, read_examples, sample
 from lora_ens.errors import DataUnavailable
 
 BUNDLED = Path(__file__).with_name("trivia.tsv")

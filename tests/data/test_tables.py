@@ -19,7 +19,7 @@ from lora_ens import LoraEnsError
 from lora_ens.data.examples import Columns, Example, read_examples
 from lora_ens.data.tables.reading import open_table
 from lora_ens.data.tables.sheet import Need
-from lora_ens.data.tables.values import read_frame, read_values, to_frame
+from lora_ens.data.tables.values import read_frame, read_values
 from lora_ens.data.tables.writing import FORMATS, write_beside, write_table
 from lora_ens.settings import Spelling
 
@@ -31,7 +31,9 @@ CLEAN = pd.DataFrame({"dose": [1234.5, -0.25, None], "place": ["Café", "Élan",
 def frame_of(path, content, encoding="utf-8", **spelling):
     path.write_bytes(content.encode(encoding))
     sheet = open_table(path, [Need(["dose"])])
-    return to_frame(sheet, dict.fromkeys(name.lower() for name in sheet.columns), Spelling(**spelling))
+    return read_values(
+        sheet, dict.fromkeys(name.lower() for name in sheet.columns), Spelling(**spelling)
+    ).fractions()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -164,9 +166,7 @@ def test_a_hub_data_set_with_class_labels(monkeypatch):
 
 def test_lists_in_cells_are_sequences(tmp_path):
     (tmp_path / "t.jsonl").write_text(json.dumps({"a": [1, 2.5], "b": "[3, 4]"}))
-    assert to_frame(open_table(tmp_path / "t.jsonl", []), {"a": None, "b": None}, Spelling()).iloc[
-        0
-    ].tolist() == [[1, 2.5], [3, 4]]
+    assert read_frame(tmp_path / "t.jsonl", {"a": None, "b": None}).iloc[0].tolist() == [[1, 2.5], [3, 4]]
 
 
 def column_of(tmp_path, cells, **spelling):

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from lora_ens import LoraEnsError
 from lora_ens.engine.attention import chunked
 from lora_ens.engine.backbone import Backbone
-from lora_ens.engine.loading.architectures import ARCHITECTURES
+from lora_ens.engine.loading.architectures import ARCHITECTURES, Architecture
 
 # Caps this low bend every score and logit.
 GEMMA = {
@@ -41,8 +41,8 @@ def test_soft_caps_and_a_head_bias_equal_peft(unusual, activated, layout, tmp_pa
 
 
 def test_an_unlisted_architecture_that_is_like_llama_equals_peft(tmp_path):
-    assert "stablelm" not in ARCHITECTURES
-    backbone = Backbone(build_backbone(tmp_path / "backbone", "stablelm"))
+    assert "olmo2" not in ARCHITECTURES
+    backbone = Backbone(build_backbone(tmp_path / "backbone", "olmo2"))
     check_against_peft(backbone, random_ensemble(backbone, 2, activated=True), tmp_path / "ensemble")
 
 
@@ -58,6 +58,13 @@ def test_an_unlisted_architecture_that_is_like_llama_equals_peft(tmp_path):
 def test_an_unlisted_architecture_that_differs_is_refused(kind, changes, cause, tmp_path):
     with pytest.raises(LoraEnsError, match=cause):
         Backbone(build_backbone(tmp_path, kind, **changes))
+
+
+def test_one_line_adds_an_architecture(tmp_path, monkeypatch):
+    spec = Architecture(logits=lambda config, logits: logits / config.logits_scaling)
+    monkeypatch.setitem(ARCHITECTURES, "granite", spec)
+    backbone = Backbone(build_backbone(tmp_path / "backbone", "granite", logits_scaling=2.0))
+    check_gradients(backbone, random_ensemble(backbone), tmp_path / "ensemble")
 
 
 @pytest.mark.parametrize("lack", [{"logits": None}, {"attention_softcap": ""}])

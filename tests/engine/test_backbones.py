@@ -79,7 +79,7 @@ def reference(backbone, precision):
 @pytest.mark.parametrize("precision", ["bf16", "int8", "nf4"])
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_lower_precisions_equal_peft_and_learn(kind, precision, tmp_path, monkeypatch):
-    monkeypatch.setattr(precision, "has_bf16_matmul", lambda: False)
+    monkeypatch.setattr("lora_ens.engine.loading.precision.has_bf16_matmul", lambda: False)
     name = build_backbone(
         tmp_path / "backbone", kind, hidden_size=64, **{"intermediate_size": 64} if kind == "llama" else {}
     )

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from lora_ens.data.tokenization.template import Prompt
 from lora_ens.engine.batching import bundles, pack
 from lora_ens.engine.tree import Tree, Trie
-from lora_ens.inference.speculative import speculative_draft
+from lora_ens.inference.decoding import speculative_draft
 
 paths = st.lists(st.integers(0, 2), min_size=1, max_size=12).map(tuple)
 

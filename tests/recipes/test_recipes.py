@@ -21,7 +21,9 @@ from tiny import (
     write_squad,
 )
 
-from benchmarks import costs, sizes, sweep
+import levers
+import sizes
+from benchmarks import costs
 from benchmarks.regression import peers, scale
 from benchmarks.speed import comparison, contenders, workloads
 from lora_ens.evaluation.rows import Evaluation
@@ -166,7 +168,7 @@ def test_a_local_copy_is_recorded_under_its_name_on_the_hub(train, tmp_path):
 
 
 def test_levers_are_compared_with_the_first_run(recipe, llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(sweep, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.setattr("concurrent.futures.ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     flags = [
         "--data",
         write_squad(tmp_path / "data"),
@@ -188,8 +190,8 @@ def test_levers_are_compared_with_the_first_run(recipe, llama, tmp_path, monkeyp
 
 
 def test_a_lever_leaves_the_precision_to_its_preset():
-    assert sweep.Trial.of({"preset": "fast"}).precision is None
-    assert sweep.Trial.of({"preset": "fast", "precision": "fp32"}).precision == "fp32"
+    assert levers.Trial.of({"preset": "fast"}).precision is None
+    assert levers.Trial.of({"preset": "fast", "precision": "fp32"}).precision == "fp32"
 
 
 def test_the_regression_experiments(recipe, gpt2, monkeypatch):

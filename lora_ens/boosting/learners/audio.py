@@ -1,5 +1,6 @@
 """Recordings as a modality: openSMILE's ComParE features, reduced by PCA, into a Gaussian MLP."""
 
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -17,24 +18,16 @@ SAMPLING_RATE = 16_000
 CACHED_RECORDINGS = 8192  # 25 KB each
 
 
+@dataclass(eq=False, repr=False)
 class Audio(GaussianMLP):
     """For columns of paths to recordings.
 
     Each is mixed down and resampled to `sampling_rate`. With None, its first channel is read as it is.
     """
 
-    def __init__(
-        self,
-        hidden: tuple[int, ...] = (24, 16),
-        dropout: float = 0.2,
-        components: int | None = 21,
-        epochs: int = 300,
-        learning_rate: float = 0.01,
-        folds: int = 5,
-        sampling_rate: int | None = SAMPLING_RATE,
-    ) -> None:
-        super().__init__(hidden, dropout, components, epochs, learning_rate, folds)
-        self.sampling_rate = sampling_rate
+    dropout: float = 0.2
+    components: int | None = 21
+    sampling_rate: int | None = SAMPLING_RATE
 
     def _inputs(self, frame: pd.DataFrame) -> pd.DataFrame:
         rows = []

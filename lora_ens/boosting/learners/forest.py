@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Self, TypeVar
 
 import numpy as np
@@ -27,6 +28,7 @@ ROWS_WORTH_THREADS = 256
 _FIELDS = {"left_child": "i4", "right_child": "i4", "feature": "i4", "threshold": "f8", "impurity": "f4"}
 
 
+@dataclass(eq=False, repr=False)
 class Forest(Learner):
     """Trees on bootstrap samples of the groups.
 
@@ -39,8 +41,9 @@ class Forest(Learner):
             style with the least out-of-bag error.
     """
 
-    def __init__(self, trees: int = 200, sigma: str = "spread", style: str = "auto") -> None:
-        self.trees, self.sigma, self.style = trees, sigma, style
+    trees: int = 200
+    sigma: str = "spread"
+    style: str = "auto"
 
     def fit_held_out(self, frame: pd.DataFrame, targets: Targets, random: np.random.Generator) -> Normal:
         require_number("trees", self.trees, TRIAL_TREES, 10_000, whole=True)

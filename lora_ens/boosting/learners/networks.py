@@ -1,6 +1,7 @@
 """Small networks that end in a mean and a sigma."""
 
 from abc import abstractmethod
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -95,20 +96,16 @@ def _weights(network: nn.Module) -> State:
     return {name: tensor.numpy().copy() for name, tensor in network.state_dict().items()}
 
 
+@dataclass(eq=False, repr=False)
 class GaussianMLP(_Network):
     """For columns of numbers and categories. `components` first reduces them by PCA."""
 
-    def __init__(
-        self,
-        hidden: tuple[int, ...] = (24, 16),
-        dropout: float = 0.1,
-        components: int | None = None,
-        epochs: int = 300,
-        learning_rate: float = 0.01,
-        folds: int = 5,
-    ) -> None:
-        self.hidden, self.dropout, self.components = hidden, dropout, components
-        self.epochs, self.learning_rate, self.folds = epochs, learning_rate, folds
+    hidden: tuple[int, ...] = (24, 16)
+    dropout: float = 0.1
+    components: int | None = None
+    epochs: int = 300
+    learning_rate: float = 0.01
+    folds: int = 5
 
     def _fit_encoding(self, inputs: pd.DataFrame) -> State:
         return fit_encoding(inputs, self.components)
@@ -125,19 +122,15 @@ class GaussianMLP(_Network):
         return network.append(nn.Linear(sizes[-1], 2))
 
 
+@dataclass(eq=False, repr=False)
 class GaussianLSTM(_Network):
     """For cells that each hold a sequence of numbers, vectors or labels, of any length."""
 
-    def __init__(
-        self,
-        hidden: int = 16,
-        dropout: float = 0.1,
-        epochs: int = 300,
-        learning_rate: float = 0.01,
-        folds: int = 5,
-    ) -> None:
-        self.hidden, self.dropout = hidden, dropout
-        self.epochs, self.learning_rate, self.folds = epochs, learning_rate, folds
+    hidden: int = 16
+    dropout: float = 0.1
+    epochs: int = 300
+    learning_rate: float = 0.01
+    folds: int = 5
 
     def _fit_encoding(self, inputs: pd.DataFrame) -> State:
         return fit_sequence_encoding(inputs)

@@ -1,6 +1,6 @@
 """Text as a modality: a Gaussian head on the frozen backbone, alone or with a LoRA modality adapter."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -26,11 +26,12 @@ PENALTY_FOLDS = 4
 HEAD_RATE = 0.2  # of the adapter's: the head starts fitted, and its weights are small
 
 
+@dataclass(eq=False, repr=False)
 class TextHead(CrossFitted):
     """A linear head on cached features of the bare backbone. A modality's columns are read as one text."""
 
-    def __init__(self, backbone: str = DEFAULT_BACKBONE, folds: int = 5) -> None:
-        self.backbone, self.folds = backbone, folds
+    backbone: str = DEFAULT_BACKBONE
+    folds: int = 5
 
     @property
     def _embedder(self) -> Embedder:
@@ -63,20 +64,15 @@ class TextHead(CrossFitted):
         return Normal(*(values.double().numpy() for values in outputs))
 
 
+@dataclass(eq=False, repr=False)
 class TextAdapter(TextHead):
     """A LoRA adapter, trained with the head, which starts as `TextHead` would end."""
 
-    def __init__(
-        self,
-        backbone: str = DEFAULT_BACKBONE,
-        rank: int = 8,
-        epochs: int = 1,
-        batch_size: int = 8,
-        learning_rate: float = 5e-4,
-        folds: int = 2,
-    ) -> None:
-        super().__init__(backbone, folds)
-        self.rank, self.epochs, self.batch_size, self.learning_rate = rank, epochs, batch_size, learning_rate
+    rank: int = 8
+    epochs: int = 1
+    batch_size: int = 8
+    learning_rate: float = 5e-4
+    folds: int = 2
 
     def _fresh(self, name: str) -> Member:
         return Member.fresh(name, self._embedder.backbone, AdapterSettings(self.rank, 2 * self.rank))

@@ -1,5 +1,6 @@
 """Any scikit-learn regressor whose `predict` takes `return_std`, as a learner."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -12,11 +13,12 @@ from lora_ens.boosting.learner import CrossFitted, Normal, State, Targets
 from lora_ens.errors import LoraEnsError, first_line
 
 
+@dataclass(eq=False, repr=False)
 class Wrapped(CrossFitted):
     """It gets standardised numbers and a standardised target."""
 
-    def __init__(self, estimator: Any = None, folds: int = 5) -> None:
-        self.estimator, self.folds = estimator, folds
+    estimator: Any = None
+    folds: int = 5
 
     def _fit_one(self, inputs: pd.DataFrame, targets: Targets, random: np.random.Generator) -> State:
         estimator, encoding = clone(self.estimator), fit_encoding(inputs)

@@ -135,9 +135,10 @@ def read_values(
     return Values(pd.DataFrame(values).drop(index=left_out), percent)
 
 
-def to_frame(sheet: Sheet, kinds: Mapping[str, str | None], spelling: Spelling) -> pd.DataFrame:
-    return read_values(sheet, kinds, spelling).fractions()
-
-
-def read_frame(path: Path, kinds: Mapping[str, str | None]) -> pd.DataFrame:
-    return to_frame(open_table(path, [Need([name]) for name in kinds]), kinds, Spelling())
+def read_frame(path: Path, kinds: Mapping[str, str | None], others: bool = False) -> pd.DataFrame:
+    """With `others`, every column, in the file's order."""
+    sheet = open_table(path, [Need([name]) for name in kinds])
+    found = {sheet.column(Need([name])): kind for name, kind in kinds.items()}
+    return read_values(
+        sheet, dict.fromkeys(sheet.columns) | found if others else kinds, Spelling()
+    ).fractions()

@@ -1,6 +1,7 @@
 """Where each family of models keeps its parts, and what it does to its logits."""
 
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,7 +13,7 @@ class Architecture(NamedTuple):
     blocks: str = "model.layers"
     attention: str = "self_attn"  # within a block
     mlp: str = "mlp"  # within a block
-    head: str = "lm_head"  # with its bias, if it has one
+    head: Callable[[Any], Any] = methodcaller("get_output_embeddings")  # a linear layer, with or without bias
     attention_softcap: str = ""  # the attention module's attribute that holds it
     logits: Callable[[Any, Tensor], Tensor] | None = None  # of the config and the head's output, elementwise
 
@@ -25,7 +26,7 @@ ARCHITECTURES = {
     **dict.fromkeys(["llama", "mistral", "phi", "qwen2", "qwen3"], Architecture()),
     "gemma2": Architecture(attention_softcap="attn_logit_softcapping", logits=_softcapped),
     "gpt2": Architecture("transformer.h", "attn"),
-    "gpt_neox": Architecture("gpt_neox.layers", "attention", head="embed_out"),
+    "gpt_neox": Architecture("gpt_neox.layers", "attention"),
 }
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lora_ens.data.seeds import digest
+from lora_ens.data import digest
 
 # Settings that change a model's output and leave its weights alone, with the value that absence means.
 _SETTINGS = dict.fromkeys(

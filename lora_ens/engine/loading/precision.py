@@ -12,7 +12,7 @@ from lora_ens.settings import Precision
 
 
 def has_bf16_matmul() -> bool:
-    """Whether this CPU has instructions for them. Others multiply bf16 far slower than fp32."""
+    """Whether this CPU has instructions for it. Others multiply bf16 far slower than fp32."""
     return getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
 
 

@@ -14,15 +14,20 @@ from lora_ens.boosting.regressor import UncertaintyBoostingRegressor
 from lora_ens.confidence import Array
 
 LEVEL = 0.9
-MEAN, UNBOOSTED, DEFAULT = "Training mean", "Unboosted mean", "lora-ens default"
-VANILLA, UA, UA_WEIGHTED = "Vanilla ensemble", "UA ensemble", "UA ensemble (weighted)"
+
+
+class Method:
+    MEAN, UNBOOSTED, DEFAULT = "Training mean", "Unboosted mean", "lora-ens default"
+    VANILLA, UA, UA_WEIGHTED = "Vanilla ensemble", "UA ensemble", "UA ensemble (weighted)"
+
+
 METHODS = {  # boosting, fusion
-    UNBOOSTED: ("none", "mean"),
-    VANILLA: ("loss", "mean"),
-    UA: ("uncertainty", "mean"),
-    UA_WEIGHTED: ("uncertainty", "inverse_sigma"),
+    Method.UNBOOSTED: ("none", "mean"),
+    Method.VANILLA: ("loss", "mean"),
+    Method.UA: ("uncertainty", "mean"),
+    Method.UA_WEIGHTED: ("uncertainty", "inverse_sigma"),
     "Unboosted, learned fusion": ("none", "learned"),
-    DEFAULT: ("uncertainty", "learned"),
+    Method.DEFAULT: ("uncertainty", "learned"),
 }
 
 
@@ -105,7 +110,7 @@ def our_methods(
     for boosting in dict.fromkeys(["none", *(METHODS[name][0] for name in methods)]):
         model = split.fitted(modalities, boosting=boosting, learners=learners)
         fits[boosting] = model.committee_, model.committee_.parts(split.test[model.feature_names_in_])
-    outcomes = {MEAN: split.training_mean()}
+    outcomes = {Method.MEAN: split.training_mean()}
     for index, name in enumerate(modalities):
         outcomes[name.capitalize()] = split.of_forecast(
             fused_again(*fits["none"], "mean", slice(index, index + 1))

@@ -13,16 +13,7 @@ from lora_ens.evaluation import metrics
 from lora_ens.evaluation.metrics import Estimate
 from lora_ens.evaluation.page import write_page
 from lora_ens.evaluation.regression.metrics import calibration_curve, crps, entropy, nll, within
-from lora_ens.evaluation.regression.outcomes import (
-    LEVEL,
-    MEAN,
-    UA,
-    UA_WEIGHTED,
-    UNBOOSTED,
-    VANILLA,
-    Outcome,
-    Results,
-)
+from lora_ens.evaluation.regression.outcomes import LEVEL, Method, Outcome, Results
 from lora_ens.evaluation.table import Cell, Table, print_tables
 
 SIGMAS = (1, 2, 3)
@@ -84,7 +75,7 @@ def authors_intervals(title: str, results: Results) -> Table:
         return 100 * within(o.y, o.mean, sigma, sigmas / 2)[np.isfinite(sigma)].mean()
 
     rows: list[list[Cell]] = []
-    for name in (MEAN, UNBOOSTED, VANILLA, UA, UA_WEIGHTED):
+    for name in (Method.MEAN, Method.UNBOOSTED, Method.VANILLA, Method.UA, Method.UA_WEIGHTED):
         for modality in results[name][0].sigmas or [""]:
             own = [(o, o.sigmas.get(modality, o.sigma)) for o in results[name]]
             shares = (_spread([covered(o, sigma, k) for o, sigma in own]) for k in SIGMAS)
@@ -118,7 +109,7 @@ def calibration_figure(columns: Mapping[str, Results]) -> Figure:
     return figure
 
 
-def entropy_figure(results: Results, methods: Sequence[str] = (VANILLA, UA)) -> Figure:
+def entropy_figure(results: Results, methods: Sequence[str] = (Method.VANILLA, Method.UA)) -> Figure:
     """The density of each modality's predictive entropy."""
     figure, panels = _panels(methods)
     for axes, name in zip(panels, methods):

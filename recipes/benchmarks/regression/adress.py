@@ -5,16 +5,7 @@ from pathlib import Path
 
 from lora_ens.errors import DataUnavailable
 from lora_ens.evaluation.regression import summary
-from lora_ens.evaluation.regression.outcomes import (
-    METHODS,
-    UA,
-    UA_WEIGHTED,
-    UNBOOSTED,
-    VANILLA,
-    Split,
-    gather,
-    our_methods,
-)
+from lora_ens.evaluation.regression.outcomes import METHODS, Method, Split, gather, our_methods
 from tasks import adress
 
 logger = logging.getLogger("lora_ens.recipes")
@@ -23,9 +14,9 @@ PAPER = {
     "Disfluency": "5.71 ± 0.39",
     "Interventions": "6.41 ± 0.53",
     "Acoustic": "6.66 ± 0.30",
-    VANILLA: "5.17 ± 0.27",
-    UA: "5.05 ± 0.53",
-    UA_WEIGHTED: "4.96 ± 0.49",
+    Method.VANILLA: "5.17 ± 0.27",
+    Method.UA: "5.05 ± 0.53",
+    Method.UA_WEIGHTED: "4.96 ± 0.49",
 }
 LEARNERS = {
     "disfluency": "mlp",
@@ -48,7 +39,7 @@ def run(data: str | None, acoustic: str | None, seeds: int | None, folder: Path)
     tables = [
         summary.beside_paper("Table I", note, {"here": results}, PAPER),
         summary.authors_intervals("Table III", results),
-        summary.scores("In standard definitions", note, results, UNBOOSTED),
+        summary.scores("In standard definitions", note, results, Method.UNBOOSTED),
     ]
     figures = {
         "calibration": summary.calibration_figure({"Figure 1": results}),

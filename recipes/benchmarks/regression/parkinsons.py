@@ -10,18 +10,13 @@ from sklearn.model_selection import GroupKFold, KFold
 
 from lora_ens.boosting.learner import Normal, Targets
 from lora_ens.boosting.learners.forest import Forest
-from lora_ens.data.seeds import stream
+from lora_ens.data import stream
 from lora_ens.data.tables.values import read_frame
 from lora_ens.errors import DataUnavailable, first_line
 from lora_ens.evaluation.regression import summary
 from lora_ens.evaluation.regression.outcomes import (
-    DEFAULT,
-    MEAN,
     METHODS,
-    UA,
-    UA_WEIGHTED,
-    UNBOOSTED,
-    VANILLA,
+    Method,
     Outcome,
     Results,
     Split,
@@ -44,9 +39,9 @@ FOLDS, AUTHORS_TREES = 5, 300
 PAPER = {
     "Amplitude": "3.21 ± 0.06",
     "Frequency": "3.32 ± 0.10",
-    VANILLA: "3.18 ± 0.05",
-    UA: "3.04 ± 0.04",
-    UA_WEIGHTED: "3.05 ± 0.05",
+    Method.VANILLA: "3.18 ± 0.05",
+    Method.UA: "3.04 ± 0.04",
+    Method.UA_WEIGHTED: "3.05 ± 0.05",
 }
 
 
@@ -97,13 +92,13 @@ def authors_methods(split: Split) -> dict[str, Outcome]:
         for weights in (even, (split.y - seen.mean) ** 2, seen.sigma**2)
     )
     return {
-        MEAN: split.training_mean(),
+        Method.MEAN: split.training_mean(),
         "Amplitude": split.outcome(first),
         "Frequency": split.outcome(plain),
-        UNBOOSTED: fused(plain),
-        VANILLA: fused(by_loss),
-        UA: fused(by_doubt),
-        UA_WEIGHTED: fused(by_doubt, power=2),
+        Method.UNBOOSTED: fused(plain),
+        Method.VANILLA: fused(by_loss),
+        Method.UA: fused(by_doubt),
+        Method.UA_WEIGHTED: fused(by_doubt, power=2),
     }
 
 
@@ -121,11 +116,13 @@ def run(data: str | None, seeds: int | None, folder: Path) -> Path:
         summary.beside_paper("Table IV: the authors' protocol", "Five folds.", authors, PAPER),
         *(summary.authors_intervals(f"Table V, {label}", own) for label, own in authors.items()),
         *(
-            summary.scores(f"The authors' protocol, {label}", "Five folds.", own, UNBOOSTED)
+            summary.scores(f"The authors' protocol, {label}", "Five folds.", own, Method.UNBOOSTED)
             for label, own in authors.items()
         ),
         *(
-            summary.scores(f"lora-ens, {label}", f"Five folds under each of {seeds} seeds.", own, UNBOOSTED)
+            summary.scores(
+                f"lora-ens, {label}", f"Five folds under each of {seeds} seeds.", own, Method.UNBOOSTED
+            )
             for label, own in ours.items()
         ),
     ]
@@ -134,7 +131,7 @@ def run(data: str | None, seeds: int | None, folder: Path) -> Path:
         "calibration": summary.calibration_figure(curves),
         "default": summary.calibration_figure(
             {
-                f"lora-ens, {label}": {name: own[name] for name in (UNBOOSTED, DEFAULT)}
+                f"lora-ens, {label}": {name: own[name] for name in (Method.UNBOOSTED, Method.DEFAULT)}
                 for label, own in ours.items()
             }
         ),

@@ -14,24 +14,13 @@ import numpy as np
 from sklearn.model_selection import KFold
 
 from lora_ens.boosting.learner import Normal, fold_numbers
-from lora_ens.data.seeds import stream
-from lora_ens.data.tables.reading import open_table
-from lora_ens.data.tables.sheet import Need
-from lora_ens.data.tables.values import read_frame, to_frame
+from lora_ens.data import stream
+from lora_ens.data.tables.values import read_frame
 from lora_ens.errors import LoraEnsError
 from lora_ens.evaluation.regression import summary
-from lora_ens.evaluation.regression.outcomes import (
-    DEFAULT,
-    LEVEL,
-    MEAN,
-    UNBOOSTED,
-    Outcome,
-    Split,
-    fused_again,
-    gather,
-)
+from lora_ens.evaluation.regression.outcomes import LEVEL, Method, Outcome, Split, fused_again, gather
 from lora_ens.evaluation.table import Table
-from lora_ens.settings import Settings, Spelling
+from lora_ens.settings import Settings
 
 logger = logging.getLogger("lora_ens.recipes")
 
@@ -90,19 +79,20 @@ def _ours(split: Split, modalities: Any = None, learners: Any = None) -> Callabl
 
 
 def _numeric(name: str, path: Path, column: str, python: str) -> Table:
-    sheet = open_table(path, [Need([column])])
-    frame = to_frame(sheet, dict.fromkeys(sheet.columns, "number"), Spelling())
+    frame = read_frame(path, {column: "number"}, others=True)
 
     def outcomes(rows: tuple[np.ndarray, np.ndarray]) -> dict[str, Outcome]:
-        split = Split(frame.iloc[rows[0]], frame.iloc[rows[1]], sheet.columns[-1], None, 0)
+        split = Split(frame.iloc[rows[0]], frame.iloc[rows[1]], frame.columns[-1], None, 0)
         ours = _ours(split)
-        return {MEAN: split.training_mean(), UNBOOSTED: ours("mean"), DEFAULT: ours()} | _peers(
-            python, split, []
-        )
+        return {
+            Method.MEAN: split.training_mean(),
+            Method.UNBOOSTED: ours("mean"),
+            Method.DEFAULT: ours(),
+        } | _peers(python, split, [])
 
     results = gather(map(outcomes, KFold(FOLDS, shuffle=True, random_state=0).split(frame)))
     return summary.scores(
-        f"{name}: {len(frame):,} rows", "Five folds; all columns as one modality.", results, DEFAULT
+        f"{name}: {len(frame):,} rows", "Five folds; all columns as one modality.", results, Method.DEFAULT
     )
 
 
@@ -114,14 +104,18 @@ def _reviews(path: Path, python: str, rows: int, backbone: str) -> Table:
     held_out = fold_numbers(frame[REVIEW_GROUP].factorize()[0], FOLDS, stream("reviews")) == FOLDS - 1
     split = Split(frame[~held_out], frame[held_out], REVIEW_TARGET, REVIEW_GROUP, 0)
     table = _ours(split, {"table": REVIEW_TABLE})
-    outcomes = {MEAN: split.training_mean(), "Table alone": table()} | _peers(python, split, REVIEW_TEXT)
+    outcomes = {Method.MEAN: split.training_mean(), "Table alone": table()} | _peers(
+        python, split, REVIEW_TEXT
+    )
     for label, learner in (("head", "text_head"), ("adapter", "text")):
         learners = {"text": {"learner": learner, "backbone": backbone}}
         both = _ours(split, {"text": REVIEW_TEXT, "table": REVIEW_TABLE}, learners)
         outcomes |= {f"Text {label} alone": both(stages=slice(1)), f"Text {label} and table": both()}
     # Neither learner was boosted: the text's came first, and the table's was fitted alone.
     text, alone = both("mean", slice(1)), table("mean")
-    outcomes[UNBOOSTED] = split.outcome(Normal((text.mean + alone.mean) / 2, (text.sigma + alone.sigma) / 2))
+    outcomes[Method.UNBOOSTED] = split.outcome(
+        Normal((text.mean + alone.mean) / 2, (text.sigma + alone.sigma) / 2)
+    )
     note = f"{held_out.sum():,} rows of other products are held out. The adapter reuses the head's features."
     return summary.scores(f"reviews: {len(frame):,} rows", note, gather([outcomes]), "Text adapter and table")
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from joblib.externals.loky import ProcessPoolExecutor
 
-from benchmarks.speed import contenders, ensembles
+from benchmarks.speed import contenders
 from benchmarks.speed.contenders import Timing
 from benchmarks.speed.workloads import Workload, workloads
 from lora_ens.errors import DataUnavailable
@@ -132,16 +132,18 @@ def _table(work: Workload, timings: dict[str, Timing], rate: float) -> Table:
 
 def _prepare(work: Workload, folder: Path) -> None:
 
+    from benchmarks.speed import ensembles  # only the timed processes may hold torch
+
     ensembles.prepare(work, folder)
 
 
 def measure(run: SpeedRun) -> Iterator[Table]:
     rates = in_fresh_process(contenders.matmul_rates)
     yield Table(
-        "Matrix-matmul rates in float32",
+        "Matmul rates in float32",
         "Below, 'of the rate' is the matmuls that a job needs, over its time, as a share of the first. "
         "Memory is a fresh process's peak resident size; merged models need that of one for each member.",
-        ["matmul", "GFLOP/s"],
+        ["library", "GFLOP/s"],
         [[name, f"{rate / 1e9:,.0f}"] for name, rate in zip(("lora-ens's", "torch's default"), rates)],
     )
     for name in run.tasks:

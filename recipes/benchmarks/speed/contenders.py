@@ -10,7 +10,7 @@ from timeit import repeat
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from benchmarks.speed.workloads import Workload
-from lora_ens.data.examples import Example
+from lora_ens.data import Example
 from lora_ens.settings import TrainSettings
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class Timing(NamedTuple):
     seconds: float
     megabytes: float  # peak resident memory, loading included
     answer_tokens: float | None = None  # mean over the answers written
-    operations: float | None = None  # in the matrix matmuls that the job needs
+    operations: float | None = None  # in the matmuls that the job needs
 
 
 def _timed(work: Callable[[], T]) -> tuple[T, float, float]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.speed.peft_loop import encoder_of
 from lora_ens import LoraEnsemble, Prediction
-from lora_ens.data.examples import Example
+from lora_ens.data import Example
 from lora_ens.data.tokenization import Tokens
 from lora_ens.data.tokenization.template import Prompt
 from lora_ens.settings import TrainSettings

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GPT2LM
 
 from accelerate import Accelerator
 from benchmarks import manifest_of
-from lora_ens.data.examples import Example
+from lora_ens.data import Example
 from lora_ens.data.tokenization import Tokens
 from lora_ens.data.tokenization.template import Encoder, Prompt, Template
 from lora_ens.settings import TrainSettings

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from benchmarks.speed.peft_loop import CACHE, PeftMember
-from lora_ens.data.examples import Example
+from lora_ens.data import Example
 from lora_ens.data.tokenization import Tokens
 from lora_ens.data.tokenization.template import Prompt
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from lora_ens.data.examples import Example, grouped
+from lora_ens.data import Example, grouped
 from tasks import load_task
 from tasks.task import Source
 

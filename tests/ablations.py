@@ -1,3 +1,5 @@
+"""Each fast path beside its plain twin. A benchmark and no test: it is here as it needs private parts."""
+
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from dataclasses import dataclass
@@ -23,7 +25,7 @@ TWINS = {"nothing": lambda *_: None, "same": lambda own, *_: own}
 
 @dataclass(frozen=True)
 class Ablation:
-    replace: str  # a private name: this is the one recipe that reaches into the engine
+    replace: str  # a name within lora_ens
     by: Any  # a value, one of TWINS, or module:name
     workload: str
     ensemble: str = "default"
