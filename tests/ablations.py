@@ -13,6 +13,8 @@ from timeit import timeit
 from typing import Any
 from unittest.mock import patch
 
+from tiny import peak_megabytes
+
 from benchmarks.speed import contenders, ensembles
 from benchmarks.speed.comparison import in_fresh_process
 from benchmarks.speed.workloads import Workload, workloads
@@ -38,7 +40,8 @@ class Ablation:
 
     def peak(self, on: bool, folder: Path, work: Workload) -> float:
         with self.applied(on):
-            return contenders.ours(folder, work).megabytes
+            contenders.ours(folder, work)
+        return peak_megabytes()
 
     def ratio(self, folder: Path, work: Workload, pairs: int) -> float:
         work = work._replace(calls=[call[: self.examples] for call in work.calls[:2]])

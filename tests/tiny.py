@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -204,6 +206,13 @@ def check_gradients(backbone, ensemble, tmp_path, pass_tokens=None):
 
 def run_script(script, *arguments, **environment):
     command = [sys.executable, "-c", script, *arguments]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    done = subprocess.run(
+        command, env=os.environ | environment, cwd=Path(__file__).parent, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def peak_megabytes():
+    """Of this process alone. `getrusage` would count its parent's, from before the exec."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000

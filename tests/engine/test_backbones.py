@@ -223,15 +223,16 @@ def test_an_excerpt_is_placed_in_the_context_as_it_was_typed(gpt2):
 
 
 GROWTH = """
-import resource, sys
+import sys
+from tiny import peak_megabytes
 from lora_ens import LoraEnsemble
 ensemble, peaks = LoraEnsemble(sys.argv[1], 1), []
 for size in (10, 20_000):
     row = {"context": "x" * size, "prompt": "?", "answer": "y"}
     ensemble.predict([row], max_new_tokens=2)
     ensemble.with_members(["seed-0"]).fit([row], epochs=1).predict([row], max_new_tokens=2)
-    peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-print((peaks[1] - peaks[0]) // 1024)
+    peaks.append(peak_megabytes())
+print(int(peaks[1] - peaks[0]))
 """
 
 
