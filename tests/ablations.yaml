@@ -4,19 +4,15 @@ ablations:
   the last MLP at wanted tokens only:
     {replace: engine.backbone.WantedOnly, by: same, workload: &squad "SQuAD, answer and score", ensemble: ordinary}
   blocks without adapters run once:
-    {replace: engine.deduplication.Deduplication.of, by: nothing, workload: *short, ensemble: fast}
+    {replace: engine.deduplication.Deduplication.of, by: nothing, workload: *squad, ensemble: fast}
   speculative drafts: {replace: inference.decoding.CHEAP_ROWS, by: 0, workload: *squad, ensemble: fast}
   scoring while decoding:
     {replace: inference.decoding.SCORE_WHILE_ALIKE, by: false, workload: &many "Many short prompts, few members"}
   sparse attention: {replace: engine.attention.cpu.PATH_COST, by: 1000000, workload: *squad, ensemble: fast}
-  dense attention:
-    {replace: engine.attention.cpu.DenseLayout, by: "lora_ens.engine.attention.chunked:ChunkedLayout", workload: *squad, ensemble: ordinary}
-  batched adapter matmuls: {replace: engine.forward_context.Segments.even, by: false, workload: *short}
   padded adapter matmuls: {replace: engine.forward_context.PADDED_UP_TO, by: 0, workload: *short}
   masked adapter matmuls:
     {replace: engine.lora.MASKED_RANKS, by: 0, workload: "SQuAD, training", ensemble: fast, examples: 8}
   GELU by sigmoid: {replace: engine.gelu.BY_SIGMOID, by: false, workload: *squad, ensemble: fast}
-  the transposed head: {replace: engine.loading.memory.uses_onednn, by: nothing, workload: *many, examples: 40}
   discarding mapped pages:
     {replace: engine.loading.memory.CAN_DISCARD, by: false, workload: *short, memory: true}
   small caches of compiled matmuls:

@@ -10,7 +10,6 @@ from typing import Any, get_args
 from weakref import WeakValueDictionary
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.activations import NewGELUActivation
@@ -27,7 +26,7 @@ from lora_ens.engine.head import Head
 from lora_ens.engine.loading import pretrained
 from lora_ens.engine.loading.architectures import ARCHITECTURES, Architecture, cache_shape, positions
 from lora_ens.engine.loading.fingerprint import difference
-from lora_ens.engine.loading.memory import discard, empty_head, move
+from lora_ens.engine.loading.memory import discard, move
 from lora_ens.engine.loading.parity import keeping_parity
 from lora_ens.engine.loading.precision import multiplies_in_bf16, pack_weight
 from lora_ens.engine.lora import StackedLinear
@@ -111,13 +110,10 @@ class Backbone:
             elif isinstance(module, NewGELUActivation):
                 model.set_submodule(name, Gelu())
 
-        head = spec.head(model)  # its weight is the input embeddings too, where they are tied
-        padded, tokens = empty_head(head.weight, self.device), len(head.weight)
         for own in model.parameters():  # once all are copied, the mapped file is let go
-            like = torch.empty_like(own, dtype=torch.float32, device=self.device)
-            own.data = move(own.data, padded[:tokens] if own is head.weight else like)
-        bias = None if head.bias is None else F.pad(head.bias, (0, len(padded) - tokens))
-        self.head = Head(padded, tokens, bias, spec.logits and partial(spec.logits, model.config))
+            own.data = move(own.data, self.device)
+        head = spec.head(model)
+        self.head = Head(head.weight.data, head.bias, spec.logits and partial(spec.logits, model.config))
         self.body: nn.Module = model.to(self.device).base_model
 
     def _patch_blocks(self, model: Any, spec: Architecture) -> None:

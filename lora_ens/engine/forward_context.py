@@ -47,10 +47,6 @@ class Segments:
         return self.device.type != "cpu"
 
     @cached_property
-    def even(self) -> bool:
-        return len(set(self.counts)) == 1
-
-    @cached_property
     def padding(self) -> tuple[Tensor, Tensor] | None:
         """Of a rectangle with a row for each member, if it pays: each cell's token, and each token's cell."""
         members, width = len(self.counts), max(self.counts)

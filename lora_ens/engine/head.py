@@ -24,9 +24,7 @@ TokenScore = list[float]  # on one token: the fields of `Evidence`, in its order
 
 
 class Head(NamedTuple):
-    weight: Tensor  # [tokens, hidden]; rows past the vocabulary are zeros
-    vocabulary: int
-
+    weight: Tensor  # [vocabulary, hidden]
     bias: Tensor | None = None
     transform: Callable[[Tensor], Tensor] | None = None  # what the architecture does to logits
 
@@ -37,14 +35,12 @@ class Head(NamedTuple):
             pause()
             logits = matmul(states[start : start + size], self.weight, self.bias)
             logits = self.transform(logits) if self.transform else logits
-            logits[:, self.vocabulary :] = -torch.inf
-            logits = logits.log_softmax(dim=1)
-            yield slice(start, start + len(logits)), logits[:, : self.vocabulary]
+            yield slice(start, start + len(logits)), logits.log_softmax(dim=1)
 
 
 def _rows(head: Head, logits: int, multiple: int = 1) -> int:
     logits *= 1 if head.weight.device.type == "cpu" else ACCELERATOR_FACTOR
-    return max(1, logits // (head.vocabulary * multiple)) * multiple
+    return max(1, logits // (len(head.weight) * multiple)) * multiple
 
 
 def sample(
@@ -130,7 +126,6 @@ class TokenLosses(torch.autograd.Function):
         for chunk, target in zip(states.tensor_split(parts), targets[:, None].tensor_split(parts)):
             logits = matmul(chunk, head.weight, head.bias)
             logits, slope = _with_slope(head.transform, logits) if head.transform else (logits, None)
-            logits[:, head.vocabulary :] = -torch.inf
             logprobs = logits.log_softmax(dim=1)
             chosen = logprobs.gather(1, target)
             losses.append(-chosen[:, 0])

@@ -51,10 +51,6 @@ def _add_updates(y: Tensor, x: Tensor, factors: Factors, segments: Segments) -> 
         low = F.linear(x, a.flatten(0, 1)).unflatten(1, a.shape[:2])
         return y.addmm_((low * segments.mask * scale[..., 0]).flatten(1), b.flatten(0, 1))
     a, b = a.to(y.dtype), b.to(y.dtype)
-    if segments.even and not torch.is_grad_enabled():
-        low = torch.bmm(x.reshape(len(a), -1, x.shape[1]), a.mT).mul_(scale)
-        y.view(len(a), -1, y.shape[1]).baddbmm_(low, b)
-        return y
     if segments.padding:
         tokens, cells = segments.padding
         low = torch.bmm(x.index_select(0, tokens).view(len(a), -1, x.shape[1]), a.mT).mul_(scale)

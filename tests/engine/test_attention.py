@@ -1,13 +1,14 @@
 """Both of a CPU's ways of attention equal its definition, on any trees."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lora_ens.engine.attention.dense import DenseLayout
-from lora_ens.engine.attention.sparse import SparseLayout
+from lora_ens.engine.attention import cpu
 from lora_ens.engine.tree import Tree
 
 KEY_HEADS, SIZE = 2, 4
@@ -38,13 +39,13 @@ def plain(trees, query, key, value, scale):
     return torch.stack([outputs[slot] for slot in sorted(outputs)])
 
 
-@pytest.mark.parametrize("way", [SparseLayout, DenseLayout])
+@pytest.mark.parametrize("path_cost", [0, 10**6], ids=["sparse", "chunked"])
 @given(
     plans=st.lists(st.tuples(st.integers(0, 3), added), min_size=1, max_size=3),
     group=st.integers(1, 2),
     scale=st.sampled_from([0.5, 40]),  # the second would overflow a careless softmax
 )
-def test_outputs_and_gradients_equal_those_of_one_node_at_a_time(way, plans, group, scale):
+def test_outputs_and_gradients_equal_those_of_one_node_at_a_time(path_cost, plans, group, scale):
     torch.manual_seed(0)
     trees = [Tree(range(3), context_of(tokens) if tokens else None) for tokens, _ in plans]
     for tree, (_, own) in zip(trees, plans):
@@ -55,7 +56,9 @@ def test_outputs_and_gradients_equal_those_of_one_node_at_a_time(way, plans, gro
         starts[trie], trie.addresses = tokens, list(range(tokens, tokens + len(trie.tokens)))
         tokens += len(trie.tokens)
     inputs = [torch.randn(tokens, KEY_HEADS * n, SIZE, requires_grad=True) for n in (group, 1, 1)]
-    outputs = way(trees, starts).attend(0, *inputs, scale), plain(trees, *inputs, scale)
+    with patch.object(cpu, "PATH_COST", path_cost):
+        layout = cpu.CpuLayout(trees, starts, None)
+    outputs = layout.attend(0, *inputs, scale), plain(trees, *inputs, scale)
     grad = torch.randn_like(inputs[0])
     ours, expected = ((own, *torch.autograd.grad(own, inputs, grad)) for own in outputs)
     torch.testing.assert_close(ours, expected, atol=1e-4 * scale, rtol=1e-3)

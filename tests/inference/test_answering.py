@@ -127,7 +127,7 @@ def test_speculative_decoding_saves_passes_and_changes_nothing(gpt2, ensemble, p
 def test_scores_reached_while_writing_equal_those_of_score(gpt2, temperature, monkeypatch):
     ensemble, judge, judged = random_ensemble(gpt2, size=0.02), head.score, []
     monkeypatch.setattr(decoding, "CHEAP_ROWS", 0)
-    monkeypatch.setattr(head, "MATMUL_LOGITS", 6 * gpt2.head.vocabulary)
+    monkeypatch.setattr(head, "MATMUL_LOGITS", 6 * len(gpt2.head.weight))
     monkeypatch.setattr(head, "score", lambda *own: judged.append(len(own[-1])) or judge(*own))
     written = ensemble.predict(QUESTIONS, max_new_tokens=6, temperature=temperature)
     assert 0 < sum(judged) < sum(len(p.tokens) - 1 for p in written)
@@ -179,7 +179,7 @@ def test_sampling_inherits_no_top_p_or_top_k(tmp_path):
     predictions = flat.predict([str(n) for n in range(200)], temperature=1, max_new_tokens=1)
     assert (
         len({draft.token_ids[0] for p in predictions for draft in p.drafts})
-        >= flat.backbone.head.vocabulary - 2
+        >= len(flat.backbone.head.weight) - 2
     )
 
 
@@ -187,7 +187,7 @@ def test_sampling_inherits_no_top_p_or_top_k(tmp_path):
 def test_samples_follow_the_tempered_distribution(temperature):
     logits = torch.tensor([[1.0], [0.0], [-1.0], [2.0], [0.5], [-9.0], [1.5]])
     streams = [np.random.default_rng(n) for n in range(6000)]
-    steps, _ = head.sample(head.Head(logits, 7), torch.ones(6000, 1), temperature, streams)
+    steps, _ = head.sample(head.Head(logits), torch.ones(6000, 1), temperature, streams)
     drawn = Counter(token for token, _, _ in steps)
     shares = [drawn[token] / 6000 for token in range(7)]
     np.testing.assert_allclose(shares, (logits[:, 0] / temperature).softmax(0), atol=0.02)

@@ -1,4 +1,4 @@
-"""Attention for long tries, in memory that grows with their length and not with its square."""
+"""Dense attention for one trie at a time, in memory that grows with its length and not with the square."""
 
 from collections.abc import Callable, Sequence
 

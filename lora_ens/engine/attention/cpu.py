@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lora_ens.engine.attention.chunked import ChunkedLayout, are_long
-from lora_ens.engine.attention.dense import DenseLayout
 from lora_ens.engine.attention.interface import Backend, Cache, Layout, Starts
 from lora_ens.engine.attention.kv_cache import KVCache
 from lora_ens.engine.attention.sparse import SparseLayout
@@ -43,13 +42,8 @@ class CpuLayout:
             slots[start : start + len(trie.pending)] = trie.addresses[trie.cached :]
         self.slots = torch.from_numpy(slots)
         along_paths = PATH_COST * sum(trie.depth(node) + 1 for trie in starts for node in trie.pending)
-        self.layout: ChunkedLayout | Layout
-        if are_long(trees):
-            self.layout = ChunkedLayout(trees, starts, softcap)
-        elif along_paths < sum(map(_block_cost, trees)) and not softcap:
-            self.layout = SparseLayout(trees, starts)
-        else:
-            self.layout = DenseLayout(trees, starts, softcap)
+        sparse = along_paths < sum(map(_block_cost, trees)) and not (softcap or are_long(trees))
+        self.layout = SparseLayout(trees, starts) if sparse else ChunkedLayout(trees, starts, softcap)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         query, key, value = query.float(), key.float(), value.float()

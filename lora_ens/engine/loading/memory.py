@@ -7,8 +7,6 @@ import sys
 import torch
 from torch import Tensor
 
-from lora_ens.engine.matmul import uses_onednn
-
 MOVED_ROWS = 4096
 CAN_DISCARD = sys.platform == "linux"
 
@@ -21,18 +19,10 @@ def discard(weight: Tensor) -> None:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
-def move(weight: Tensor, target: Tensor) -> Tensor:
+def move(weight: Tensor, device: torch.device) -> Tensor:
+    """A copy in float32."""
+    target = torch.empty_like(weight, dtype=torch.float32, device=device)
     for source, piece in zip(weight.split(MOVED_ROWS), target.split(MOVED_ROWS)):
         piece.copy_(source)
         discard(source)
     return target
-
-
-def empty_head(like: Tensor, device: torch.device) -> Tensor:
-    """oneDNN is fastest on a head that is stored as [hidden, tokens], in rows of whole cache lines."""
-    tokens, hidden = like.shape
-    if not uses_onednn(device):
-        return torch.empty(tokens, hidden, dtype=torch.float32, device=device)
-    head = torch.empty(hidden, tokens + -tokens % 16, dtype=torch.float32).T
-    head[tokens:] = 0
-    return head

@@ -22,7 +22,7 @@ TOLERANCE, ROUNDED_TOLERANCE = 0.005, 0.2  # in standard deviations of the log-p
 @contextmanager
 def keeping_parity(backbone: "Backbone", model: Any, rounded: bool) -> Iterator[None]:
     """Around the patching of `model`."""
-    tokens = torch.tensor(BRANCHES, device=backbone.device) * backbone.head.vocabulary // 16
+    tokens = torch.tensor(BRANCHES, device=backbone.device) * len(backbone.head.weight) // 16
     expected = model(input_ids=tokens, use_cache=False).logits.flatten(0, 1).log_softmax(dim=1)
     yield
     trie = (tree := Tree([0])).tries[0]

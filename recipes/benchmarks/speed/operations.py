@@ -26,7 +26,7 @@ def _forward(ensemble: LoraEnsemble, sequences: Iterable[tuple[object, Tokens, T
         len(wanted if last_mlp in n else nodes) * own.weight.shape.numel()
         for n, own in backbone.layers.items()
     ]
-    return 2.0 * (sum(sizes) + len(wanted) * backbone.head.vocabulary * backbone.head.weight.shape[1])
+    return 2.0 * (sum(sizes) + len(wanted) * backbone.head.weight.numel())
 
 
 def _contexts(ensemble: LoraEnsemble, prompts: Sequence[Prompt]) -> float:
