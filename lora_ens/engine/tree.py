@@ -4,10 +4,9 @@ A member's tokens form a trie. Questions on one context, samples of one prompt, 
 is written and later scored all share their common start, with no case of their own in the engine.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from itertools import chain
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,15 +83,6 @@ class Trie:
         return self.add(prompt + answer[:-1], len(answer))
 
 
-class Pending(NamedTuple):
-    """Pending nodes as a rectangle, with a row for each trie that has any. Padding repeats a node."""
-
-    places: NDArray[np.int64]  # [tries, width]: among the flat tokens of a pass
-    real: NDArray[np.bool_]  # [tries, width]: not padding
-    visible: NDArray[np.bool_]  # [tries, width, nodes]
-    addresses: NDArray[np.int64]  # [tries, nodes]
-
-
 class Tree:
     """The tries of several members after one frozen context, with their keys and values."""
 
@@ -129,17 +119,6 @@ class Tree:
             part = copy(self)
             part.tries = {member: self.tries[member] for member in members.tolist()}
             yield part
-
-    def pending_nodes(self, starts: Mapping[Trie, int]) -> Pending:
-        """`starts` gives each trie's first pending node among the flat tokens."""
-        tries = [trie for trie in self.tries.values() if trie.pending]
-        visible = self.visibility()[[bool(trie.pending) for trie in self.tries.values()]]
-        visible = visible[..., : max(len(trie.tokens) for trie in tries)]
-        _, width, length = visible.shape
-        real = np.arange(width) < np.array([[len(trie.pending)] for trie in tries])
-        places = np.array([[starts[trie]] for trie in tries]) + np.arange(width) * real
-        addresses = [trie.addresses + trie.addresses[:1] * (length - len(trie.tokens)) for trie in tries]
-        return Pending(places, real, visible, np.array(addresses))
 
     def visibility(self) -> NDArray[np.bool_]:
         """[tries, pending, nodes]: which nodes each pending one attends to. Padding sees node 0."""

@@ -35,9 +35,7 @@ class CpuLayout:
         self.contexts = [(tree, starts[tree.tries[0]]) for tree in trees if tree.is_context]
         slots = np.arange(sum(tree.pending for tree in trees))
         for trie, start in starts.items():
-            if (
-                self.kv_cache is None
-            ):  # read once and never extended, so the pass's own keys are all there are
+            if self.kv_cache is None:  # it is read once, so the pass's own keys are all there are
                 trie.addresses = list(range(start, start + len(trie.tokens)))
             slots[start : start + len(trie.pending)] = trie.addresses[trie.cached :]
         self.slots = torch.from_numpy(slots)

@@ -89,11 +89,12 @@ class SparseLayout:
         self.contexts: list[tuple[Tree, slice]] = []  # with their queries, which are ordered by tree
         first = 0
         for tree in trees:
-            own, end = tree.pending_nodes(starts), first + tree.pending
-            places.append(own.places[own.real])
-            counts.append(own.visible[own.real].sum(axis=1))
-            tries, _, nodes = (own.visible & own.real[..., None]).nonzero()
-            slots.append(own.addresses[tries, nodes])
+            end = first + tree.pending
+            for trie, padded in zip(tree.tries.values(), tree.visibility()):
+                visible = padded[: len(trie.pending)]
+                places.append(starts[trie] + np.arange(len(visible)))
+                counts.append(visible.sum(axis=1))
+                slots.append(np.array(trie.addresses, int)[visible.nonzero()[1]])
             if tree.context:
                 firsts = range(first, end, QUERIES_AT_A_TIME)
                 self.contexts += [(tree.context, slice(n, min(n + QUERIES_AT_A_TIME, end))) for n in firsts]

@@ -131,7 +131,6 @@ def _table(work: Workload, timings: dict[str, Timing], rate: float) -> Table:
 
 
 def _prepare(work: Workload, folder: Path) -> None:
-
     from benchmarks.speed import ensembles  # only the timed processes may hold torch
 
     ensembles.prepare(work, folder)
