@@ -9,7 +9,6 @@ import torch
 
 from lora_ens.data.tokenization import Tokens
 from lora_ens.engine.batching import pack
-from lora_ens.engine.deduplication import Deduplication
 from lora_ens.engine.forward_context import Dropout, ForwardContext, Segments
 from lora_ens.engine.tree import Tree, Trie
 
@@ -47,7 +46,6 @@ def forward(
         tokens += trie.tokens[trie.cached :]
         positions += [start + trie.depth(node) for node in trie.pending]
     layout = backbone.attention.layout(trees, starts)
-    deduplication = Deduplication.of(trees, starts, stack.first_block, backbone.device) if stack else None
     for trie in starts:
         trie.cached = len(trie.tokens)
 
@@ -61,7 +59,6 @@ def forward(
         wanted_segments=Segments(wanted_counts, backbone.device),
         dropout=dropout or {},
         recompute=recompute,
-        deduplication=deduplication,
     )
     states = backbone.states(tensor(tokens), tensor(positions), layout, current)
     for (_, trie, node), state in zip(wanted, states.unbind()):

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lora_ens.engine.deduplication import Deduplication
 from lora_ens.engine.preemption import pause
 
 # Up to this many rows, a CPU loses less to padding than to a pair of matmuls for each member.
@@ -76,7 +75,6 @@ class ForwardContext:
     wanted_segments: Segments
     dropout: Dropout
     recompute: bool  # gradient checkpointing
-    deduplication: Deduplication | None
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -90,12 +88,10 @@ class ForwardContext:
 CURRENT: ContextVar[ForwardContext] = ContextVar("current")
 
 
-def run_block(number: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def run_block(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A block's forward pass. Under gradient checkpointing it runs again in backward, in the same state."""
     pause()
     current = CURRENT.get()
-    if current.deduplication and number < current.deduplication.blocks:
-        return current.deduplication.run(forward, *args, **kwargs)
     if not current.recompute:
         return forward(*args, **kwargs)
     return checkpoint(current.active()(forward), *args, use_reentrant=False, **kwargs)

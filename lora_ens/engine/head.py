@@ -35,7 +35,7 @@ class Head(NamedTuple):
             pause()
             logits = matmul(states[start : start + size], self.weight, self.bias)
             logits = self.transform(logits) if self.transform else logits
-            yield slice(start, start + len(logits)), logits.log_softmax(dim=1)
+            yield slice(start, start + len(logits)), torch.log_softmax(logits, 1, out=logits)
 
 
 def _rows(head: Head, logits: int, multiple: int = 1) -> int:

@@ -30,20 +30,10 @@ class Stack:
                 a[index, : len(own_a)], b[index, : len(own_a)] = own_a, own_b.T
                 scale[index] = member.scale(layer)
             self.factors[layer] = Factors(a, b, scale)
-        self.first_block = min(map(_block_number, self.factors), default=0)
 
     def parameters(self) -> list[Tensor]:
         """Each with members along its first axis."""
         return [tensor for factors in self.factors.values() for tensor in (factors.a, factors.b)]
-
-    def lend(self) -> "Stack":
-        """Let the members hold views of the stack in place of equal copies. It must not be trained then."""
-        for index, member in enumerate(self.members):
-            for layer, (own, _) in member.weights.items():
-                a, b = (tensor[index, : len(own)] for tensor in self.factors[layer][:2])
-                if (a.dtype, a.device) == (own.dtype, own.device):
-                    member.weights[layer] = a, b.T
-        return self
 
     def unstack(self) -> list[Member]:
         """The members with the stack's present weights."""
@@ -58,7 +48,3 @@ class Stack:
             )
             for index, member in enumerate(self.members)
         ]
-
-
-def _block_number(layer: str) -> int:
-    return next(int(part) for part in layer.split(".") if part.isdigit())

@@ -20,10 +20,8 @@ ROOT = -1
 class Trie:
     """One member's tokens. A node is a token, known by its number."""
 
-    def __init__(self, numbering: dict[tuple[int, int], int] | None = None) -> None:
+    def __init__(self) -> None:
         self.tokens: list[int] = []
-        self.paths: list[int] = []  # alike for nodes with the same tokens before them, in tries of one tree
-        self._numbering = {} if numbering is None else numbering
         # Bit n is set where the node does not attend to the earlier node n. A chain shares one number.
         self.hidden: list[int] = []
         self.wanted: list[bool] = []  # whether the node's final hidden state is needed
@@ -53,8 +51,6 @@ class Trie:
         if node is None or (wanted and node < self.cached and not self.wanted[node]):
             node = self._children[parent, token] = len(self.tokens)
             self.tokens.append(token)
-            path = ROOT if parent == ROOT else self.paths[parent], token
-            self.paths.append(self._numbering.setdefault(path, len(self._numbering)))
             hidden = 0 if parent == ROOT else self.hidden[parent]
             self.hidden.append(hidden if node == parent + 1 else hidden | (1 << node) - (1 << parent + 1))
             self.wanted.append(False)
@@ -66,7 +62,7 @@ class Trie:
         for node in range(size, len(self.tokens)):
             self.states.pop(node, None)
         self._children = {edge: node for edge, node in self._children.items() if node < size}
-        for own in (self.tokens, self.paths, self.hidden, self.wanted, self.addresses):
+        for own in (self.tokens, self.hidden, self.wanted, self.addresses):
             del own[size:]
         self.cached = size
 
@@ -89,8 +85,7 @@ class Tree:
     def __init__(
         self, members: Sequence[int], context: "Tree | None" = None, is_context: bool = False
     ) -> None:
-        numbering: dict[tuple[int, int], int] = {}
-        self.tries = {member: Trie(numbering) for member in members}
+        self.tries = {member: Trie() for member in members}
         self.context, self.is_context = context, is_context
         self.start = len(context.tries[0].tokens) if context else 0
         # On an accelerator, keys and values are in pages. On a CPU, a context has its own cache, a tree that

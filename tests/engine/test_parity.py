@@ -69,15 +69,9 @@ def test_real_gpt2_equals_peft(real_gpt2, activated, tmp_path):
 
 
 @both_kinds
-def test_blocks_without_adapters_run_once_for_all_members(backbone, activated, each_path, tmp_path):
-    ensemble, rows = random_ensemble(backbone, activated=activated, first_block=1, size=0.3), []
+def test_blocks_without_adapters_equal_peft(backbone, activated, each_path, tmp_path):
+    ensemble = random_ensemble(backbone, activated=activated, first_block=1, size=0.3)
     check_against_peft(backbone, ensemble, tmp_path)
-    firsts = list(backbone.layers.values())[:: len(backbone.layers) // 2]
-    hooks = [own.register_forward_pre_hook(lambda _, x: rows.append(x[0].shape[1])) for own in firsts]
-    ensemble.score(["no context"], ["7"])
-    for hook in hooks:
-        hook.remove()
-    assert rows == [rows[0], 3 * rows[0]]
 
 
 @pytest.mark.parametrize("target", ["attn.c_proj", "c_attn"])

@@ -3,6 +3,8 @@
 Activations are never quantised as in LLM.int8, which would make an answer depend on the prompts beside it.
 """
 
+import mmap
+
 import torch
 from torch import Tensor
 
@@ -46,6 +48,13 @@ def pack_weight(weight: Tensor, precision: Precision, arithmetic: torch.dtype) -
 
 
 def _ready(weight: Tensor) -> Weight:
-    weight = weight.clone(memory_format=torch.contiguous_format)
-    weight = packed(weight) if uses_onednn(weight.device, weight.dtype) else weight
+    if uses_onednn(weight.device, weight.dtype):
+        weight = packed(_contiguous(weight))
+    else:
+        weight = weight.clone(memory_format=torch.contiguous_format)
     return Weight(weight.shape, lambda: weight)
+
+
+def _contiguous(weight: Tensor) -> Tensor:
+    """A passing copy outside the heap, where it would leave a hole."""
+    return torch.frombuffer(mmap.mmap(-1, weight.nbytes), dtype=weight.dtype).view(weight.shape).copy_(weight)
