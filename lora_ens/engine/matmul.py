@@ -17,8 +17,9 @@ from torch import Tensor
 
 ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 TYPICAL_ROWS = 128
-# oneDNN and torch each keep code for the last 1,024 shapes, at 0.6 MB a shape. Making it again is quick.
-CACHE_LIMITS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "12", "LRU_CACHE_CAPACITY": "12"}
+# oneDNN and torch each keep code for the last 1,024 shapes, at 0.6 MB a shape. A training pass in bf16 has
+# about 40, and compiling them again at each block would double its time on a CPU with AMX.
+CACHE_LIMITS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "48", "LRU_CACHE_CAPACITY": "12"}
 
 
 def packed(weight: Tensor) -> Tensor:
