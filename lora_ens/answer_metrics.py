@@ -14,6 +14,10 @@ def _as_list(golds: Any) -> Any:
     return [golds] if isinstance(golds, str) else golds
 
 
+def _f1(answer: str, gold: str) -> float:
+    return squad_f1(answer, gold) if gold else float(not answer.strip())
+
+
 class AnswerMetrics(evaluate.Metric):
     """`AnswerMetrics().compute(predictions=["Ada"], references=[["Ada", "Lovelace"]], match="squad")`"""
 
@@ -45,6 +49,6 @@ class AnswerMetrics(evaluate.Metric):
         same, pairs = matcher(match), list(zip(predictions, references))
         scores: dict[str, list] = {
             "exact_match": [is_right(same, answer, golds) for answer, golds in pairs],
-            "f1": [max(squad_f1(answer, gold) for gold in golds) for answer, golds in pairs],
+            "f1": [max(_f1(answer, gold) for gold in golds) for answer, golds in pairs],
         }
         return {name: float(np.mean(values)) for name, values in scores.items()} if average else scores

@@ -139,6 +139,10 @@ class TrainSettings(Settings):
         window_tokens: Tokens of frozen context held at once. Members shuffle within this window.
         gradient_checkpointing: Run each block again in the backward pass: less memory, more time.
         max_minutes: End in about this time, calibration included. The rate then falls to zero sooner.
+        keep_best_epoch: Keep each member as it was after the epoch with its lowest validation loss.
+        unanswerable: Where answers come from contexts, make this many unanswerable examples for each one.
+        spans: Where answers are spans of their contexts, allow no others.
+        bootstrap: Give each member its own resample of the examples.
     """
 
     epochs: int = 3
@@ -151,13 +155,19 @@ class TrainSettings(Settings):
     window_tokens: int = 8192
     gradient_checkpointing: bool = False
     max_minutes: float | None = None
+    keep_best_epoch: bool = True
+    unanswerable: float = 0.3
+    spans: bool = True
+    bootstrap: bool = False
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", "pass_tokens", "window_tokens"):
             self._number(name, 1, whole=True)
         self._number("learning_rate", 1e-12)
         self._number("max_minutes", 1e-4)
-        self._one_of("gradient_checkpointing", (True, False))
+        for name in ("gradient_checkpointing", "keep_best_epoch", "spans", "bootstrap"):
+            self._one_of(name, (True, False))
+        self._number("unanswerable", 0, 1)
         self._number("warmup", 0, 1)
         self._number("weight_decay", 0)
         self._number("max_grad_norm", 1e-12)

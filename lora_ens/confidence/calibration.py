@@ -8,7 +8,7 @@ import numpy as np
 from lora_ens.confidence import Array
 from lora_ens.errors import LoraEnsError
 
-MIN_OF_EACH_OUTCOME = 5
+MIN_OF_EACH_OUTCOME = 5  # with fewer of either, the rate of right answers is smoothed, not regressed
 ENOUGH_FOR_ALL_MEASURES = 30  # of each outcome; with fewer, only likelihood is used
 # A saved calibrator names its own measures, so this list can change without touching stored ensembles.
 CALIBRATED_MEASURES = (
@@ -28,7 +28,7 @@ Measured = Mapping[str, float] | None  # an answer's measures; None for one that
 
 
 class CannotCalibrate(LoraEnsError):
-    """The answers are nearly all right, or nearly all wrong."""
+    """There are too few answers to learn from."""
 
 
 @dataclass(frozen=True)
@@ -48,22 +48,48 @@ class Calibrator:
         names: Sequence[str] = (),
         usual: Sequence[str] = CALIBRATED_MEASURES,
         penalty: float = PENALTY,
+        few: Sequence[str] = ("likelihood",),
+        against: str | None = None,
+        smooth: bool = True,
     ) -> "Calibrator":
-        """Without `names`, the `usual` measures under their `penalty`, if there are enough answers."""
+        """Without `names`, the `usual` measures under their `penalty` or, for few answers, those of `few`.
+
+        The measure `against` joins them if the answers have it, and if they show it to speak against them.
+        """
+        right = [hit for hit, answer in zip(right, answers) if answer]
+        rows = [answer for answer in answers if answer]
+        hits, misses = sum(right), len(right) - sum(right)
+        if min(hits, misses) < MIN_OF_EACH_OUTCOME:
+            if smooth and not names and len(rows) >= 2 * MIN_OF_EACH_OUTCOME:
+                return cls._smoothed(hits, [own["likelihood"] for own in rows])
+            raise CannotCalibrate(
+                f"Calibration needs at least {2 * MIN_OF_EACH_OUTCOME} whole answers to learn from, "
+                f"and found {hits} right and {misses} wrong."
+            )
+        if not names and min(hits, misses) < ENOUGH_FOR_ALL_MEASURES:
+            usual, penalty = few, PENALTY
+        if against and against in rows[0]:
+            fitted = cls._regressed(rows, right, [*(names or usual), against], penalty)
+            if fitted.weights[against] < 0:
+                return fitted
+        return cls._regressed(rows, right, names or usual, penalty)
+
+    @classmethod
+    def _smoothed(cls, hits: int, likelihoods: Sequence[float]) -> "Calibrator":
+        """Laplace's rule of succession, at the mean likelihood and above. Below it, confidence falls."""
+        logit = float(np.log((hits + 1) / (len(likelihoods) - hits + 1)))
+        rise = logit + abs(logit)
+        return cls(
+            {"likelihood": rise / max(1e-30, float(np.mean(likelihoods)))}, -abs(logit), {"likelihood": rise}
+        )
+
+    @classmethod
+    def _regressed(
+        cls, answers: Sequence[Measured], right: Sequence[bool], names: Sequence[str], penalty: float
+    ) -> "Calibrator":
         from sklearn.linear_model import LogisticRegression
         from sklearn.preprocessing import StandardScaler
 
-        right = [hit for hit, answer in zip(right, answers) if answer]
-        answers = list(filter(None, answers))
-        hits, misses = sum(right), len(right) - sum(right)
-        if min(hits, misses) < MIN_OF_EACH_OUTCOME:
-            raise CannotCalibrate(
-                f"Calibration needs at least {MIN_OF_EACH_OUTCOME} right and {MIN_OF_EACH_OUTCOME} wrong "
-                f"answers to learn from, and found {hits} right and {misses} wrong."
-            )
-        if not names and min(hits, misses) < ENOUGH_FOR_ALL_MEASURES:
-            usual, penalty = ["likelihood"], PENALTY
-        names = names or usual
         # Rounding keeps the scaler from blowing up a measure that is constant but for float noise.
         features = _features(answers, names).round(5)
         scaler = StandardScaler().fit(features)

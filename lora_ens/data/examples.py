@@ -14,6 +14,7 @@ import numpy as np
 
 from lora_ens.data.matching import normalised
 from lora_ens.data.seeds import stream
+from lora_ens.data.spans import are_extracts
 from lora_ens.data.tables.hub import with_label_names
 from lora_ens.data.tables.reading import open_table
 from lora_ens.data.tables.sheet import Need, Numeral, Sheet, by_key, column_key
@@ -21,6 +22,8 @@ from lora_ens.errors import LoraEnsError
 from lora_ens.settings import TextEncoding
 
 T = TypeVar("T")
+
+NO_ANSWER = ("",)  # the gold answers of a prompt that its context does not answer
 
 USUAL_NAMES = {
     "prompt": ("prompt", "question", "instruction", "text", "input"),
@@ -96,7 +99,7 @@ class Columns(TextEncoding):
         needs = [self.need(role, labelled) for role in ("prompt", "answer", "context")]
         return open_table(source, needs, self.encoding)
 
-    def examples(self, sheet: Sheet, *, labelled: bool) -> Iterator[Example]:
+    def examples(self, sheet: Sheet, *, labelled: bool, unanswered: bool = False) -> Iterator[Example]:
         names = self.headings(sheet.keyed, labelled)
         for role in ("prompt", "answer")[: 1 + labelled] if sheet.size else ():
             if role not in names:
@@ -104,7 +107,10 @@ class Columns(TextEncoding):
         for name in names.values():
             sheet.column(Need([name]))
         for number, row in enumerate(sheet.rows(), 1):
-            yield _example({role: row.get(name) for role, name in names.items()}, f"Example {number}")
+            example = _example({role: row.get(name) for role, name in names.items()}, f"Example {number}")
+            if example.answers == NO_ANSWER and not unanswered:
+                raise _empty_answer(f"Example {number}")
+            yield example
 
     def read(self, source: str | os.PathLike[str], *, labelled: bool) -> list[Example]:
         sheet = self.open(source, labelled=labelled)
@@ -112,7 +118,7 @@ class Columns(TextEncoding):
             raise LoraEnsError(
                 f"{source} holds no examples. At least one, with a prompt and an answer, is needed."
             )
-        return _spelt_alike(list(self.examples(sheet, labelled=labelled)))
+        return _as_a_whole(list(self.examples(sheet, labelled=labelled, unanswered=True)))
 
 
 def read_examples(source: Any, *, labelled: bool) -> list[Example]:
@@ -135,7 +141,7 @@ def read_examples(source: Any, *, labelled: bool) -> list[Example]:
     ]
     if labelled and not examples:
         raise LoraEnsError("There are no examples. At least one, with a prompt and an answer, is needed.")
-    return _spelt_alike(examples)
+    return _as_a_whole(examples)
 
 
 @lru_cache(16)
@@ -174,11 +180,24 @@ def _example(cells: dict[str, Any], where: str) -> Example:
             golds = golds.get("text", golds)
         golds = golds if isinstance(golds, list | tuple | np.ndarray) else [golds]
         answers = tuple(text for gold in golds if (text := as_text(gold, f"{where}'s answer")).strip())
-        if not answers:
-            raise LoraEnsError(f"{where} has an empty answer. Fill it in or leave the row out.")
+        answers = answers or NO_ANSWER
     context = as_text(typed := cells.get("context"), f"{where}'s context")
+    if answers == NO_ANSWER and not context.strip():
+        raise _empty_answer(where)
     changed = isinstance(typed, str) and typed != context
     return Example(str(prompt), answers, str(context), typed_context=str(typed) if changed else "")
+
+
+def _empty_answer(where: str) -> LoraEnsError:
+    return LoraEnsError(f"{where} has an empty answer. Fill it in or leave the row out.")
+
+
+def _as_a_whole(examples: list[Example]) -> list[Example]:
+    """Where answers come from contexts, an empty one means that there is none. Elsewhere it is a gap."""
+    empty = next((number for number, own in enumerate(examples, 1) if own.answers == NO_ANSWER), None)
+    if empty and not are_extracts((own.context, own.answers[0]) for own in examples):
+        raise _empty_answer(f"Example {empty}")
+    return _spelt_alike(examples)
 
 
 def _spelt_alike(examples: list[Example]) -> list[Example]:

@@ -74,7 +74,8 @@ def matcher(match: Match) -> Same:
 
 
 def is_right(same: Same, answer: str, golds: Iterable[str]) -> bool:
-    return any(same(answer, gold) for gold in golds)
+    """An empty gold answer says that there is none, and no rule can make another answer equal to that."""
+    return any(same(answer, gold) if gold else not answer.strip() for gold in golds)
 
 
 def describe(match: Match) -> str | float | dict[str, str]:

@@ -123,8 +123,8 @@ class Backbone:
         softcap = getattr(blocks[0].get_submodule(spec.attention), spec.attention_softcap, None)
         self.attention = (CpuBackend if self.device.type == "cpu" else PagedBackend)(self.device, softcap)
         blocks[-1].set_submodule(spec.mlp, WantedOnly(blocks[-1].get_submodule(spec.mlp)))
-        for block in blocks:
-            block.forward = partial(run_block, block.forward)
+        for number, block in enumerate(blocks):
+            block.forward = partial(run_block, number, block.forward)
 
 
 _loaded: WeakValueDictionary[tuple[Any, ...], Backbone] = WeakValueDictionary()

@@ -23,6 +23,7 @@ def forward(
     trees: Sequence[Tree],
     dropout: Dropout | None = None,
     recompute: bool = False,
+    depth: int | None = None,
 ) -> None:
     """Pass all pending nodes through the backbone together. With no stack, no adapter acts."""
     trees = [tree for tree in trees if tree.pending]
@@ -59,6 +60,7 @@ def forward(
         wanted_segments=Segments(wanted_counts, backbone.device),
         dropout=dropout or {},
         recompute=recompute,
+        depth=depth,
     )
     states = backbone.states(tensor(tokens), tensor(positions), layout, current)
     for (_, trie, node), state in zip(wanted, states.unbind()):

@@ -75,6 +75,7 @@ class ForwardContext:
     wanted_segments: Segments
     dropout: Dropout
     recompute: bool  # gradient checkpointing
+    depth: int | None  # the blocks to run, if not all
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -88,10 +89,12 @@ class ForwardContext:
 CURRENT: ContextVar[ForwardContext] = ContextVar("current")
 
 
-def run_block(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def run_block(number: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A block's forward pass. Under gradient checkpointing it runs again in backward, in the same state."""
     pause()
     current = CURRENT.get()
+    if current.depth and number >= current.depth:
+        return args[0]
     if not current.recompute:
         return forward(*args, **kwargs)
     return checkpoint(current.active()(forward), *args, use_reentrant=False, **kwargs)

@@ -50,15 +50,20 @@ def sample(
     streams: Sequence[np.random.Generator],
     places: int = 0,
     members: int = 1,
+    constraints: Sequence[Callable[[int, Tensor], int]] = (),
 ) -> tuple[list[Step], list[TokenScore]]:
     """A step for each state. The first states are those of all `members` at each of so many `places`.
 
-    Their tokens also get scores, for which `score` would need the same matmuls again.
+    Their tokens also get scores, for which `score` would need the same matmuls again. Each state's
+    constraint, if there are any, takes a token and the log-probabilities, and gives the token to keep.
     """
     steps: list[Step] = []
     scores: list[TokenScore] = []
     for rows, logprobs in head.logprobs(states, members):
         tokens = _gumbel_max(logprobs, temperature, streams[rows]) if temperature else logprobs.argmax(dim=1)
+        if constraints:
+            kept = [own(*row) for own, row in zip(constraints[rows], zip(tokens.tolist(), logprobs))]
+            tokens = tokens.new_tensor(kept)
         chosen, probs = logprobs.gather(1, tokens[:, None])[:, 0], logprobs.exp()
         entropies = -vecdot(probs, logprobs)
         steps += zip(tokens.tolist(), chosen.tolist(), entropies.tolist())
@@ -129,10 +134,12 @@ class TokenLosses(torch.autograd.Function):
             logprobs = logits.log_softmax(dim=1)
             chosen = logprobs.gather(1, target)
             losses.append(-chosen[:, 0])
+            if not ctx.needs_input_grad[0]:
+                continue
             # The floor keeps denormal numbers, which are slow on a CPU, out of the matmul.
             gradient = logprobs.clamp_(min=-60).exp_().scatter_(1, target, chosen.expm1())
             gradients.append(matmul(gradient if slope is None else gradient * slope, head.weight.T))
-        ctx.save_for_backward(torch.cat(gradients))
+        ctx.save_for_backward(torch.cat(gradients) if gradients else None)
         return torch.cat(losses)
 
     @staticmethod

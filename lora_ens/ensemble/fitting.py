@@ -7,13 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lora_ens.data import Example
+from lora_ens.data import NO_ANSWER, Example, sample
 from lora_ens.data.seen import remember, unseen
 from lora_ens.data.splitting import split_validation
 from lora_ens.data.tokenization.template import Encoder
+from lora_ens.data.unanswerable import make_unanswerable
 from lora_ens.engine import distributed
 from lora_ens.engine.preemption import pause
-from lora_ens.ensemble import classes
+from lora_ens.ensemble import classes, surveying
 from lora_ens.ensemble.manifest import Manifest
 from lora_ens.ensemble.roster import Roster
 from lora_ens.settings import TrainSettings
@@ -24,6 +25,7 @@ from lora_ens.training.trainer import Trainer
 logger = logging.getLogger(__name__)
 
 MIN_TRAINING_SHARE = 0.5  # of max_minutes, however much there is to calibrate on
+MAX_VALIDATED = 200  # examples in the validation loss
 
 
 class Fitted(NamedTuple):
@@ -53,18 +55,37 @@ def train(
     answers = encoder_for(roster, manifest).answers([example.answers[0] for example in examples])
     manifest = replace(manifest, max_new_tokens=max(manifest.max_new_tokens, max(map(len, answers)) * 5 // 4))
     encoder = encoder_for(roster, manifest)
-    prompts = encoder.prompts(examples)
-    encoder.require_room(prompts, answers)
-    if encoder.excerpts:
+    encoder.require_room(encoder.prompts(examples), answers)
+    extraction = surveying.extraction_for(examples, manifest, settings, len(encoder.excerpts))
+    if encoder.excerpts and not extraction:
         logger.warning(
             "%d contexts are too long; each prompt gets the part that matches it best.", len(encoder.excerpts)
         )
     kept, held_out, why_none = split_validation(examples, validation, set(unseen(examples, manifest.seen)))
     encoder.prompts(held_out)
-    prompts, answers = [prompts[n] for n in kept], [answers[n] for n in kept]
+    given = [examples[n] for n in kept]
+    taught, checked = given, sample(held_out, MAX_VALIDATED, "validation loss")
+    if extraction:
+        taught, checked = (extraction.gold_windows(encoder, own) for own in (taught, checked))
+    detector = surveying.detector_for(taught, given, manifest, roster.backbone, encoder)
+    if extraction:
+        if empty := sum(own.answers == NO_ANSWER for own in taught):
+            logger.warning("%d examples have an empty answer, and will teach that there is none.", empty)
+        taught, checked = (
+            own + make_unanswerable(own, int(settings.unanswerable * len(own))) for own in (taught, checked)
+        )
+        extraction = replace(
+            extraction, no_answer=extraction.no_answer or len(taught) > len(given) or empty > 0
+        )
+    prompts, answers = encoder.prompts(taught), encoder.answers([own.answers[0] for own in taught])
+    fitting = [
+        pair
+        for pair in zip(encoder.prompts(checked), encoder.answers([own.answers[0] for own in checked]))
+        if pair[0].length + len(pair[1]) - 1 <= encoder.positions
+    ]
 
     learners = (roster if members is None else roster.only(members)).members
-    schedule = Schedule(prompts, [examples[n].context for n in kept], settings)
+    schedule = Schedule(prompts, [own.context for own in taught], settings)
     seconds = None
     if settings.max_minutes or logger.isEnabledFor(logging.INFO):
         each = -(-len(learners) // distributed.place()[1])
@@ -75,16 +96,17 @@ def train(
             "Training %d members on %d examples, with %d set aside to calibrate on: about %.0f min.",
             *(len(learners), len(kept), len(held_out), max(1, (min(training, seconds) + calibrating) / 60)),
         )
-    trainer = Trainer(roster.backbone, learners, prompts, answers, settings, accelerator)
+    prompts, answers = prompts + [own for own, _ in fitting], answers + [own for _, own in fitting]
+    trainer = Trainer(roster.backbone, learners, prompts, answers, settings, accelerator, len(fitting))
     trained = trainer.run(schedule, Path(checkpoint) if checkpoint else None, seconds)
     manifest = replace(
         manifest,
         training=settings,
         run=trainer.identity,
-        seen=remember((examples[n] for n in kept), manifest.seen),
-        classes=classes.trained_classes(
-            [examples[n] for n in kept], manifest.classes, bool(manifest.choices)
-        ),
+        seen=remember(given, manifest.seen),
+        classes=classes.trained_classes(given, manifest.classes, bool(manifest.choices)),
+        extraction=extraction,
+        detector=detector,
         calibration=None,
         threshold=None,
         why_uncalibrated=why_none,

@@ -8,6 +8,8 @@ from typing import Any
 from lora_ens.data.tokenization.template import Template
 from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.inference.calibration import AnswerThreshold, Calibration
+from lora_ens.inference.embedding import Detector
+from lora_ens.inference.extractive.reading import Extraction
 from lora_ens.settings import AdapterSettings, Precision, TrainSettings
 
 MANIFEST = "ensemble.json"
@@ -36,6 +38,8 @@ class Manifest:
     seen: str = ""  # hashes of the training examples
     classes: list[str] = field(default_factory=list)  # hashes of their answers, if those are few
     revision: str | None = None  # of the backbone
+    extraction: Extraction | None = None  # where answers come from contexts
+    detector: Detector | None = None  # of unfamiliar input
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n")
@@ -52,6 +56,8 @@ class Manifest:
                     "training": saved["training"] and TrainSettings(**saved["training"]),
                     "calibration": saved["calibration"] and Calibration.from_saved(saved["calibration"]),
                     "threshold": saved.get("threshold") and AnswerThreshold(**saved["threshold"]),
+                    "extraction": saved.get("extraction") and Extraction(**saved["extraction"]),
+                    "detector": saved.get("detector") and Detector.from_saved(saved["detector"]),
                 }
                 return cls(**saved | nested)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

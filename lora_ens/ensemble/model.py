@@ -23,7 +23,7 @@ from lora_ens.engine import distributed
 from lora_ens.engine.backbone import Backbone, load_backbone
 from lora_ens.engine.distributed import Device
 from lora_ens.engine.member import Member
-from lora_ens.ensemble import calibrating, classes, fitting, loading, storage
+from lora_ens.ensemble import answering, calibrating, classes, conditions, fitting, loading, storage
 from lora_ens.ensemble.manifest import Manifest
 from lora_ens.ensemble.publishing import push
 from lora_ens.ensemble.roster import Roster
@@ -143,7 +143,7 @@ class LoraEnsemble:
     def threshold(self) -> Threshold | None:
         """What `calibrate` found for its `max_error`, unless members, precision or `match` have changed."""
         found, now = self._manifest.threshold, self._conditions({})
-        lapsed = found and {"members", "precision", "match"} & {*calibrating.changed(found.conditions, now)}
+        lapsed = found and {"members", "precision", "match"} & {*conditions.changed(found.conditions, now)}
         return None if lapsed else found
 
     def require_room(self, path: PathLike) -> None:
@@ -227,11 +227,9 @@ class LoraEnsemble:
         if max_error is not None:
             require_number("max_error", max_error, 1e-4, 0.99)
         given, chosen = read_examples(examples, labelled=True), self._answer_settings(settings)
-        fresh, predict = self.untrained(given, **settings), partial(self._predict, settings)
-        answerer = calibrating.Answerer(predict, matcher(self.match), self._conditions(settings))
+        fresh, answerer = self.untrained(given, **settings), self._answerer(settings)
         if max_error is None:
-            may_choose = not (chosen.choose or chosen.choices or chosen.sampling_temperature)
-            self._manifest = calibrating.calibrated(self._manifest, fresh, answerer, may_choose)
+            self._manifest = calibrating.calibrated(self._manifest, fresh, answerer)
         else:
             goal = float(max_error), float(probability), chosen.max_new_tokens
             self._manifest = calibrating.with_threshold(self._manifest, fresh, answerer, given, goal)
@@ -250,31 +248,23 @@ class LoraEnsemble:
 
     def why_no_confidence(self, **settings: Any) -> str | None:
         """Why `predict` with these settings gives no confidence; None if it gives one."""
-        return calibrating.why_no_confidence(
+        return conditions.why_no_confidence(
             self._manifest, self._conditions(settings), settings.get("choose")
         )
 
     def why_no_abstention(self, **settings: Any) -> str | None:
         """Why `predict` with these settings leaves `abstain` None; None if a threshold applies."""
-        return calibrating.why_no_threshold(self._manifest, self._conditions(settings))
+        return conditions.why_no_threshold(self._manifest, self._conditions(settings))
 
     def predict(self, prompts: Any, **settings: Any) -> list[Prediction]:
         """Answer a list of strings, or of dicts with prompt and context. `settings`: see `AnswerSettings`."""
-        now, examples = self._conditions(settings), read_examples(prompts, labelled=False)
-        predictions = self._predict(settings, examples, calibrating.reranker_for(self._manifest, now))
-        return _as_typed(calibrating.with_trust(predictions, examples, self._manifest, now), examples)
-
-    def _predict(
-        self, settings: dict[str, Any], examples: Sequence[Example], reranker: Calibrator | None
-    ) -> list[Prediction]:
-        pipeline = self._pipeline(examples, settings)
-        if choices := pipeline.settings.choices:
-            return pipeline.choose(choices, classes.are_trained(choices, self._manifest.classes))
-        return pipeline.generate(matcher(self.match), reranker)
+        examples = read_examples(prompts, labelled=False)
+        predictions = answering.respond(self._manifest, examples, self._answerer(settings))
+        return list(map(answering.as_typed, predictions, examples))
 
     def ranked(self, drafts: Sequence[Prediction], **settings: Any) -> list[Prediction]:
         """The distinct ones among some of a prediction's `drafts`, with the one that would win first."""
-        reranker = calibrating.reranker_for(self._manifest, self._conditions(settings))
+        reranker = conditions.reranker_for(self._manifest, self._conditions(settings))
         return [own.draft for own in rank(drafts, matcher(self.match), None, reranker)]
 
     def score(self, prompts: Any, answers: Sequence[str], **settings: Any) -> list[Prediction]:
@@ -288,7 +278,7 @@ class LoraEnsemble:
         if missing := [n for n, answer in enumerate(answers, 1) if answer is None or answer != answer]:
             raise LoraEnsError(f"Answer {missing[0]} is missing. Fill it in or leave its prompt out.")
         pipeline = self._pipeline(given, settings | {"choices": []})
-        return _as_typed(pipeline.score(pipeline.answers(texts)), given)
+        return list(map(answering.as_typed, pipeline.score(pipeline.answers(texts)), given))
 
     def select(self, prompts: Any, k: int, **settings: Any) -> list[int]:
         """The indices of up to k prompts most worth labelling: the least trusted, without near-duplicates."""
@@ -334,22 +324,26 @@ class LoraEnsemble:
             chosen, max_new_tokens=chosen.max_new_tokens or manifest.max_new_tokens, choices=choices
         )
 
+    def _answerer(self, given: dict[str, Any]) -> answering.Answerer:
+        settings, manifest, same = self._answer_settings(given), self._manifest, matcher(self.match)
+
+        def predict(examples: Sequence[Example], reranker: Calibrator | None) -> list[Prediction]:
+            pipeline = self._pipeline(examples, given)
+            if choices := settings.choices:
+                return pipeline.choose(choices, classes.are_trained(choices, manifest.classes))
+            return pipeline.generate(same, reranker, manifest.extraction)
+
+        may_rerank = not (settings.choose or settings.choices or settings.sampling_temperature)
+        encoder = fitting.encoder_for(self._roster, manifest)
+        return answering.Answerer(predict, same, self._conditions(given), encoder, may_rerank)
+
     def _pipeline(self, examples: Sequence[Example], given: dict[str, Any], first: int = 1) -> Pipeline:
         roster, settings = self._roster, self._answer_settings(given)
         members = len(roster.members) if settings.estimator == "ensemble" else 1
         runner = Runner(roster.backbone, roster.stack, members, settings.batch_tokens)
-        return Pipeline(runner, fitting.encoder_for(roster, self._manifest), settings, examples, first)
+        encoder = fitting.encoder_for(roster, self._manifest)
+        return Pipeline(runner, encoder, settings, examples, first, self._manifest.detector)
 
-    def _conditions(self, given: dict[str, Any]) -> calibrating.Conditions:
+    def _conditions(self, given: dict[str, Any]) -> conditions.Conditions:
         settings, members = self._answer_settings(given), self._roster.checksum
-        return calibrating.conditions(self._manifest, members, self.backbone.precision, self.match, settings)
-
-
-def _as_typed(predictions: Sequence[Prediction], examples: Sequence[Example]) -> list[Prediction]:
-    """With each excerpt's place in the context as the user gave it."""
-    return [
-        replace(p, excerpt=(own.typed_offset(p.excerpt[0]), own.typed_offset(p.excerpt[1])))
-        if p.excerpt
-        else p
-        for p, own in zip(predictions, examples)
-    ]
+        return conditions.conditions(self._manifest, members, self.backbone.precision, self.match, settings)

@@ -12,7 +12,7 @@ from lora_ens.data import digest, model_hub
 from lora_ens.data.tables.hub import PREFIX
 from lora_ens.engine.member import Member
 from lora_ens.ensemble import storage
-from lora_ens.ensemble.calibrating import Conditions, in_force
+from lora_ens.ensemble.conditions import Conditions, in_force
 from lora_ens.ensemble.manifest import Manifest
 
 PATHS = ("data", "trivia")  # among the keys of a manifest's source

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,25 @@ import numpy as np
 from lora_ens.confidence import Array
 from lora_ens.confidence.abstention import Score, Threshold
 from lora_ens.confidence.calibration import Calibrator, CannotCalibrate, Measured
-from lora_ens.data import Example, Same, is_right
-from lora_ens.data.seen import remember
+from lora_ens.data import NO_ANSWER, Example, Same, is_right
 from lora_ens.inference.extractive.cues import CUES, cues
-from lora_ens.inference.prediction import Prediction
+from lora_ens.inference.prediction import ANSWER_LOGIT, ANSWERABLE, DISTANCE, Prediction
 
 EXTRACT_MEASURES = (
     *("likelihood", "log_likelihood", "votes", "entropy", "answer_reverse_mutual_information"),
     *("support", "echo", "length", *CUES),
 )
 PENALTY_WITH_CUES = 1 / 0.03
+ANSWERABLE_MEASURES = (
+    ANSWER_LOGIT,
+    "log_likelihood",
+    "support",
+    "pull",
+    "sentence_coverage",
+    "clause_coverage",
+)
+# Of a prompt being unanswerable, beyond what the user's own examples show.
+PRIOR_ODDS = 0.1
 
 
 def are_extracts(predictions: Sequence[Prediction]) -> bool:
@@ -27,11 +37,19 @@ def are_extracts(predictions: Sequence[Prediction]) -> bool:
     return 2 * sum(p.measures["support"] > 0 for p in predictions) > len(predictions)
 
 
-def _measured(prediction: Prediction, example: Example, with_cues: bool) -> list[Measured]:
+def _measured(prediction: Prediction, example: Example, with_cues: bool) -> list[dict[str, float]]:
     """The ensemble's answer, then the drafts."""
     answers = [prediction, *prediction.drafts]
     found = cues(prediction, example.context, example.prompt) if with_cues else [{}] * len(answers)
-    return [answer.measures | own if answer.is_whole else None for answer, own in zip(answers, found)]
+    return [answer.measures | own for answer, own in zip(answers, found)]
+
+
+def _fit_answerable(measured: Sequence[Measured], answerable: Sequence[bool], made: int) -> Calibrator:
+    """So many of the unanswerable examples were `made`, and their number says nothing of real traffic."""
+    fitted = Calibrator.fit(measured, answerable, usual=ANSWERABLE_MEASURES, few=[ANSWER_LOGIT], smooth=False)
+    unanswerable = len(answerable) - sum(answerable)
+    expected = unanswerable - made + PRIOR_ODDS * sum(answerable) * bool(made)
+    return replace(fitted, intercept=fitted.intercept + float(np.log(unanswerable / expected)))
 
 
 @dataclass(frozen=True)
@@ -44,6 +62,8 @@ class Calibration:
     examples: int
     seen: str = ""  # their hashes; unknown for format version 1
     reranker: Calibrator | None = None  # picks the answer among the drafts, in place of the vote
+    # Whether there is an answer: for the ensemble, then each member. The others then assume that there is.
+    answerable: list[Calibrator] = field(default_factory=list)
 
     @classmethod
     def fit(
@@ -52,22 +72,34 @@ class Calibration:
         examples: Sequence[Example],
         same: Same,
         conditions: dict[str, Any],
+        made: int = 0,
     ) -> "Calibration":
-        extracts = are_extracts(predictions)
-        measured = [_measured(p, example, extracts) for p, example in zip(predictions, examples)]
+        """The last `made` examples are unanswerable ones that were made from the others."""
+        answerable = [example.answers != NO_ANSWER for example in examples]
+        judged = ANSWER_LOGIT in predictions[0].measures
+        extracts = are_extracts(list(compress(predictions, answerable)))
+        measured = [_measured(p, example, extracts or judged) for p, example in zip(predictions, examples)]
         options: Any = {"usual": EXTRACT_MEASURES, "penalty": PENALTY_WITH_CUES} if extracts else {}
+        places, deciders = range(1 + len(predictions[0].drafts)), []
+        with suppress(CannotCalibrate):
+            if judged:
+                deciders = [_fit_answerable([own[n] for own in measured], answerable, made) for n in places]
 
         def calibrator(place: int) -> Calibrator:
-            answers = [[p, *p.drafts][place].answer for p in predictions]
-            right = [is_right(same, answer, example.answers) for answer, example in zip(answers, examples)]
-            return Calibrator.fit([own[place] for own in measured], right, **options)
+            answers = [[p, *p.drafts][place] for p in predictions]
+            right = [is_right(same, p.answer, example.answers) for p, example in zip(answers, examples)]
+            rows = [
+                own[place] if p.is_whole and (has_one or not judged) else None
+                for own, p, has_one in zip(measured, answers, answerable)
+            ]
+            return Calibrator.fit(rows, right, against=DISTANCE, **options)
 
         ensemble = calibrator(0)
         members: list[Calibrator | None] = [None] * len(predictions[0].drafts)
         for member in range(len(members)):
             with suppress(CannotCalibrate):
                 members[member] = calibrator(1 + member)
-        return cls(ensemble, members, conditions, len(examples), remember(examples))
+        return cls(ensemble, members, conditions, len(examples) - made, answerable=deciders)
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> "Calibration":
@@ -77,22 +109,27 @@ class Calibration:
             "members": [member and Calibrator(**member) for member in saved["members"]],
             "conditions": dict(saved["conditions"]),
             "reranker": reranker and Calibrator(**reranker),
+            "answerable": [Calibrator(**own) for own in saved.get("answerable", ())],
         }
         return cls(**saved | nested)
 
     def apply(self, prediction: Prediction, example: Example) -> Prediction:
-        calibrators = [self.ensemble, *self.members]
-        with_cues = any(own and own.weights.keys() - prediction.measures.keys() for own in calibrators)
-        measured = _measured(prediction, example, with_cues)
-        chosen, *drafts = (
-            replace(answer, confidence=float(calibrator([own])[0])) if calibrator else answer
-            for answer, own, calibrator in zip([prediction, *prediction.drafts], measured, calibrators)
-        )
-        return replace(chosen, drafts=drafts)
+        answers, calibrators = [prediction, *prediction.drafts], [self.ensemble, *self.members]
+        needed = {name for own in (*calibrators, *self.answerable) if own for name in own.weights}
+        measured = _measured(prediction, example, bool(needed - prediction.measures.keys()))
+        for place, (own, calibrator) in enumerate(zip(measured, calibrators)):
+            if calibrator:
+                confidence = float(calibrator([own if answers[place].is_whole else None])[0])
+                answers[place] = replace(answers[place], confidence=confidence)
+        for place, (own, calibrator) in enumerate(zip(measured, self.answerable)):
+            judgement = {ANSWERABLE: float(calibrator([own])[0])}
+            answers[place] = replace(answers[place], measures=answers[place].measures | judgement)
+        return replace(answers[0], drafts=answers[1:])
 
 
 def scores_of(predictions: Sequence[Prediction], score: Score) -> Array:
-    return np.array([getattr(p, score) if p.is_whole else 0 for p in predictions], float)
+    """0, which no threshold accepts, for an answer that cannot be trusted whatever its score."""
+    return np.array([getattr(p, score) if p.is_whole and not p.unfamiliar else 0 for p in predictions], float)
 
 
 @dataclass(frozen=True)

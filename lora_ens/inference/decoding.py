@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -13,6 +14,7 @@ from lora_ens.engine import head
 from lora_ens.engine.backbone import Backbone
 from lora_ens.engine.head import Step, TokenScore
 from lora_ens.engine.tree import Trie
+from lora_ens.inference.constraint import Constraint
 
 MAX_DRAFT_TOKENS = 8
 
@@ -41,8 +43,10 @@ class Decoder:
     room: int  # the most tokens it may have
     stream: np.random.Generator
     source: Tokens  # the context and prompt
+    constraint: Constraint | None = None
     steps: list[Step] = field(default_factory=list)
     scores: list[TokenScore] = field(default_factory=list)  # on its tokens, while all members wrote alike
+    empty_logprob: float = -np.inf  # of the empty answer, which a constraint rules out
     _settled: int = 0  # the trie's size before the speculated tokens
 
     def speculate(self, most: int) -> None:
@@ -51,6 +55,15 @@ class Decoder:
         written = tuple(step[0] for step in self.steps)
         for token in speculative_draft(self.source, written, min(most, self.room - len(written) - 1)):
             self.nodes.append(self.trie.child(self.nodes[-1], token, wanted=True))
+
+    def constrain(self, place: int, temperature: float, token: int, logprobs: torch.Tensor) -> int:
+        """The token to follow that of its `place`-th node."""
+        assert self.constraint
+        speculated = (self.trie.tokens[node] for node in self.nodes[1 : place + 1])
+        written = (*(step[0] for step in self.steps), *speculated)
+        if not written:
+            self.empty_logprob = float(logprobs[self.constraint.encoder.end])
+        return self.constraint.choose(written, token, logprobs, temperature, self.stream)
 
     def take(self, steps: Sequence[Step], end: int) -> None:
         """Keep the steps, one for each node, as far as the speculated tokens held."""
@@ -94,7 +107,15 @@ def decode(
         decoders = list(dict.fromkeys(chain(*alike, decoders)))
         states = torch.stack([decoder.trie.states[node] for decoder in decoders for node in decoder.nodes])
         streams = [decoder.stream for decoder in decoders]
-        steps, scores = head.sample(backbone.head, states, temperature, streams, len(alike), members or 1)
+        constraints = [
+            partial(decoder.constrain, place, temperature)
+            for decoder in decoders
+            if decoder.constraint
+            for place in range(len(decoder.nodes))
+        ]
+        steps, scores = head.sample(
+            backbone.head, states, temperature, streams, len(alike), members or 1, constraints
+        )
         for decoder, score in zip(decoders, scores):
             decoder.scores.append(score)
         left = iter(steps)

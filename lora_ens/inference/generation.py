@@ -10,8 +10,10 @@ from lora_ens.data import seed_for, stream
 from lora_ens.data.tokenization.template import Prompt
 from lora_ens.engine.batching import Bundle
 from lora_ens.engine.head import TokenScore
+from lora_ens.inference.constraint import Constraint
 from lora_ens.inference.decoding import Decoder, decode
-from lora_ens.inference.prediction import Prediction
+from lora_ens.inference.extractive.reading import Extraction
+from lora_ens.inference.prediction import ANSWER_LOGIT, Prediction
 from lora_ens.inference.recording import Recorder
 from lora_ens.inference.runner import Runner, Trees
 from lora_ens.inference.scoring import Scoring
@@ -34,6 +36,7 @@ class Generation:
     recorder: Recorder
     settings: AnswerSettings
     rank: Callable[..., list[Candidate]]
+    extraction: Extraction | None
 
     def run(self, prompts: Sequence[Prompt]) -> Iterator[dict[int, Prediction]]:
         """Yield each batch's predictions under their prompts' indices."""
@@ -71,6 +74,9 @@ class Generation:
                 tokens, logprobs, entropy = zip(*own.steps)
                 evidence = Evidence.of_one_member(np.array(logprobs), np.array(entropy))
                 drafts[index].append(draft := self.recorder.record(prompts[index], tokens, evidence))
+                if self.extraction and self.extraction.no_answer:
+                    empty = np.clip(np.exp(own.empty_logprob), 1e-6, 1 - 1e-6)
+                    draft.measures[ANSWER_LOGIT] = float(np.log((1 - empty) / empty))
                 known[draft] = own.scores
 
         entries = []
@@ -94,11 +100,13 @@ class Generation:
         for index, tree in trees.items():
             prompt = prompts[index]
             prompt_seed, source = seed_for(self.settings.seed, prompt), prompt.frozen + prompt.adapted
+            constraint = self._constraint(prompt)
             for member, trie in tree.tries.items():
                 [node] = trie.add(prompt.adapted, wanted=1)
                 for sample in range(self._samples):
                     random = stream(prompt_seed, runner.stack.members[member].name, sample)
-                    decoders.append((index, Decoder(trie, [node], self._room(prompt), random, source)))
+                    own = Decoder(trie, [node], self._room(prompt), random, source, constraint)
+                    decoders.append((index, own))
 
         def step() -> None:
             if may_replan and not runner.fits(distinct):
@@ -112,10 +120,19 @@ class Generation:
         )
         return decoders
 
+    def _constraint(self, prompt: Prompt) -> Constraint | None:
+        if not self.extraction:
+            return None
+        return Constraint(
+            self.recorder.encoder, self.recorder.texts[prompt][0] if self.extraction.spans else None
+        )
+
     def _winner(self, candidates: list[Prediction], drafts: list[Prediction]) -> Prediction:
         record = max(candidates, key=lambda own: own.measures["log_likelihood"])
         measures = dict(record.measures)
         if self._samples > 1:  # the paper's second estimator is a spread over samples, not over members
             likelihoods = np.array([draft.likelihood for draft in drafts])
             measures |= {"likelihood": float(likelihoods.mean()), "disagreement": float(likelihoods.std())}
+        if ANSWER_LOGIT in drafts[0].measures:
+            measures[ANSWER_LOGIT] = float(np.mean([draft.measures[ANSWER_LOGIT] for draft in drafts]))
         return replace(record, measures=measures, drafts=drafts, candidates=candidates)

@@ -14,8 +14,10 @@ from lora_ens.data.tokenization import Tokens
 from lora_ens.data.tokenization.template import Encoder, Prompt
 from lora_ens.engine import distributed
 from lora_ens.inference.choices import choose
+from lora_ens.inference.embedding import Detector
+from lora_ens.inference.extractive.reading import Extraction
 from lora_ens.inference.generation import Generation
-from lora_ens.inference.prediction import Prediction
+from lora_ens.inference.prediction import DISTANCE, Prediction
 from lora_ens.inference.recording import Recorder
 from lora_ens.inference.runner import Runner
 from lora_ens.inference.scoring import score_answers
@@ -33,8 +35,10 @@ class Pipeline:
         settings: AnswerSettings,
         examples: Sequence[Example],
         first: int,
+        detector: Detector | None = None,
     ) -> None:
         self.runner, self.encoder, self.settings, self.first = runner, encoder, settings, first
+        self.examples, self.detector = examples, detector
         self.recorder = Recorder(encoder, examples, first)
         self.prompts = self.recorder.prompts
         if settings.choices:
@@ -48,9 +52,11 @@ class Pipeline:
         self.encoder.require_room(self.prompts, answers, self.first)
         return answers
 
-    def generate(self, same: Same, reranker: Calibrator | None) -> list[Prediction]:
+    def generate(
+        self, same: Same, reranker: Calibrator | None, extraction: Extraction | None
+    ) -> list[Prediction]:
         ranking = partial(rank, same=same, reranker=reranker)
-        generation = Generation(self.runner, self.recorder, self.settings, ranking)
+        generation = Generation(self.runner, self.recorder, self.settings, ranking, extraction)
         return self._gather("Answering", lambda _, prompts: generation.run(prompts))
 
     def choose(self, choices: Sequence[str], trained: bool) -> list[Prediction]:
@@ -76,6 +82,13 @@ class Pipeline:
             for batch in work(own, [prompts[index] for index in own]):
                 done |= {own[place]: prediction for place, prediction in batch.items()}
                 advance(len(batch))
+        if self.detector:
+            examples = [self.examples[index] for index in own]
+            for index, distance in zip(
+                own, self.detector.distances(self.runner.backbone, self.encoder, examples)
+            ):
+                for answer in (done[index], *done[index].drafts):
+                    answer.measures[DISTANCE] = float(distance)
         if count > 1:
             shares = distributed.exchange(json.dumps([(n, p.as_dict()) for n, p in done.items()]).encode())
             done = {n: Prediction.from_dict(record) for share in shares for n, record in json.loads(share)}

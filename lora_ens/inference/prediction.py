@@ -11,6 +11,9 @@ from lora_ens.confidence.measures import Evidence, measure_all
 from lora_ens.inference.extractive.passage import echo, support
 
 TEXT_MEASURES = {"support": 1, "echo": -1, "length": -1}  # each with its `Measure.trust`
+# Only an ensemble that has learned them gives these measures.
+DISTANCE = "distance"  # of the input from the training data
+ANSWER_LOGIT, ANSWERABLE = "answer_logit", "answerable"  # that there is an answer: raw, and calibrated
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +22,7 @@ class Prediction:
 
     Attributes:
         answer: The chosen answer, or the one given to `score`.
-        confidence: The probability that it is right. None unless a calibration applies.
+        confidence: The probability that it is right, a "no answer" too. None unless a calibration applies.
         cut_off: Whether it ran into `max_new_tokens` or the backbone's last position before it ended.
         tokens: Its tokens as text, the end marker included unless it was cut off.
         token_ids: The same tokens as the backbone numbers them.
@@ -27,10 +30,15 @@ class Prediction:
         measures: Every measure, for the whole answer.
         token_measures: Those that have one value a token.
         drafts: What each member wrote, judged by that member alone. Empty after `score`.
-        abstain: Whether to pass the prompt to a person. None unless a threshold applies.
+        abstain: Whether to pass the prompt to a person. None unless a threshold applies or it is unfamiliar.
         choices: With fixed choices, the probability of each.
-        excerpt: Where the context was too long, the start and end of the characters that were read.
+        excerpt: Where the context was too long, the start and end of the part that gave the answer.
         candidates: The written answers that every member scored: all of them under choose="likelihood".
+        novelty: The share of calibration inputs that lay nearer to the training data. None if not learned.
+        unfamiliar: Whether the input is past the range in which confidence was checked.
+        no_answer: Whether the context does not answer the prompt. `answer` is then empty, and the tokens
+            and measures are those of the best answer that was found. None if not learned.
+        span: The start and end of the answer in the context, where answers come from contexts.
     """
 
     answer: str
@@ -46,6 +54,10 @@ class Prediction:
     choices: dict[str, float] | None = field(repr=False, default=None)
     excerpt: tuple[int, int] | None = None
     candidates: list["Prediction"] = field(repr=False, default_factory=list)
+    novelty: float | None = None
+    unfamiliar: bool | None = None
+    no_answer: bool | None = None
+    span: tuple[int, int] | None = None
 
     @classmethod
     def from_evidence(
@@ -79,7 +91,7 @@ class Prediction:
             "token_measures": {name: np.array(values) for name, values in record["token_measures"].items()},
             "drafts": [cls.from_dict(draft) for draft in record["drafts"]],
             "candidates": [cls.from_dict(own) for own in record["candidates"]],
-            "excerpt": record["excerpt"] and tuple(record["excerpt"]),
+            **{name: record.get(name) and tuple(record[name]) for name in ("excerpt", "span")},
         }
         return cls(**record | nested)
 
@@ -93,12 +105,13 @@ class Prediction:
             },
             "votes": None if np.isnan(votes) else votes,
             **{name: getattr(self, name) for name in ("cut_off", "excerpt", "choices")},
+            **{name: getattr(self, name) for name in ("novelty", "unfamiliar", "no_answer", "span")},
         }
 
     @property
     def is_whole(self) -> bool:
-        """Neither a fragment nor empty. Any other answer is wrong, as no gold answer is either."""
-        return not self.cut_off and bool(self.answer.strip())
+        """Neither a fragment nor, unless it says that there is no answer, empty. Any other is wrong."""
+        return not self.cut_off and bool(self.answer.strip() or self.no_answer)
 
     @property
     def token_probabilities(self) -> list[tuple[str, float]]:

@@ -14,12 +14,12 @@ class Recorder:
 
     def __init__(self, encoder: Encoder, examples: Sequence[Example], first: int = 1) -> None:
         self.encoder, self.prompts = encoder, encoder.prompts(examples, first)
-        self._texts = {
+        self.texts = {
             prompt: (own.context[slice(*encoder.excerpts.get(index, [None]))], own.prompt)
             for index, (prompt, own) in enumerate(zip(self.prompts, examples))
         }
 
     def record(self, prompt: Prompt, answer: Tokens, evidence: Evidence) -> Prediction:
         pieces, cut_off = [self.encoder.piece(token) for token in answer], answer[-1] != self.encoder.end
-        texts = self.encoder.text(answer), *self._texts[prompt]
+        texts = self.encoder.text(answer), *self.texts[prompt]
         return Prediction.from_evidence(pieces, list(answer), cut_off, evidence, *texts)

@@ -19,8 +19,10 @@ _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 class Checkpoint:
     """`run` identifies the examples, settings and starting weights; another run's file is refused."""
 
-    def __init__(self, path: Path, run: str, optimizer: torch.optim.Optimizer) -> None:
-        self.path, self.run, self.optimizer = path, run, optimizer
+    def __init__(
+        self, path: Path, run: str, optimizer: torch.optim.Optimizer, others: dict[str, Tensor]
+    ) -> None:
+        self.path, self.run, self.optimizer, self.others = path, run, optimizer, others
         self.parameters: list[Tensor] = optimizer.param_groups[0]["params"]
         self._saved_at = time.monotonic()
 
@@ -41,6 +43,8 @@ class Checkpoint:
             parameter.copy_(saved[f"{index}.weight"])
             moments = {name: saved[f"{index}.{name}"].to(parameter.device, copy=True) for name in _MOMENTS}
             self.optimizer.state[parameter] = moments
+        for name, tensor in self.others.items():
+            tensor.copy_(saved[name])
         return int(saved["steps"])
 
     def save(self, steps: int, *, last: bool) -> None:
@@ -49,7 +53,7 @@ class Checkpoint:
             last or time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
         ):
             return
-        tensors = {"steps": torch.tensor(steps)}
+        tensors = {"steps": torch.tensor(steps), **self.others}
         for index, parameter in enumerate(self.parameters):
             state = {"weight": parameter.detach(), **self.optimizer.state[parameter]}
             tensors |= {f"{index}.{name}": tensor for name, tensor in state.items()}

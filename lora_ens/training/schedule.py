@@ -19,6 +19,8 @@ QUESTIONS_TOGETHER = 5
 class Step(NamedTuple):
     contexts: list[Tokens]  # the frozen contexts to hold
     batches: list[list[int]]  # each member's examples
+    epoch: int = 1
+    ends_epoch: bool = False
 
 
 class Schedule:
@@ -29,12 +31,15 @@ class Schedule:
 
     def __init__(self, prompts: Sequence[Prompt], contexts: Sequence[str], settings: TrainSettings) -> None:
         self.prompts, self.contexts, self.batch_size = prompts, contexts, settings.batch_size
+        self.bootstrap = settings.bootstrap
         groups = grouped(range(len(prompts)), lambda index: prompts[index].frozen or index)
         self.windows: list[list[int]] = []
+        self.epochs: list[int] = []  # of each window
         for epoch in range(settings.epochs):
             shuffled = [groups[index] for index in stream("windows", epoch).permutation(len(groups))]
             for window in pack(shuffled, lambda group: len(prompts[group[0]].frozen), settings.window_tokens):
                 self.windows.append([index for group in window for index in group])
+                self.epochs.append(epoch + 1)
 
     def __len__(self) -> int:
         return sum(math.ceil(len(window) / self.batch_size) for window in self.windows)
@@ -43,9 +48,20 @@ class Schedule:
         for number, window in enumerate(self.windows):
             contexts = list(dict.fromkeys(self.prompts[index].frozen for index in window))
             count = math.ceil(len(window) / self.batch_size)
-            orders = [self._shuffled(window, stream(member, "order", number)) for member in members]
-            for batches in zip(*(np.array_split(order, count) for order in orders)):
-                yield Step(contexts, [batch.tolist() for batch in batches])
+            drawn = [self._resampled(window, member) if self.bootstrap else window for member in members]
+            orders = [
+                self._shuffled(own, stream(member, "order", number)) for own, member in zip(drawn, members)
+            ]
+            epoch = self.epochs[number]
+            is_last = epoch not in self.epochs[number + 1 : number + 2]
+            for taken, batches in enumerate(zip(*(np.array_split(order, count) for order in orders)), 1):
+                yield Step(contexts, [batch.tolist() for batch in batches], epoch, is_last and taken == count)
+
+    def _resampled(self, window: list[int], member: str) -> list[int]:
+        """A Bayesian bootstrap: the member has a weight for each example, the same in every epoch."""
+        weights = np.array([stream(member, "weight", index).exponential() for index in window])
+        points = (np.arange(len(window)) + 0.5) / len(window) * weights.sum()
+        return [window[place] for place in np.searchsorted(weights.cumsum(), points)]
 
     def _shuffled(self, window: list[int], own: np.random.Generator) -> list[int]:
         def together(index: int) -> object:

@@ -4,16 +4,17 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
 from accelerate import Accelerator
-from lora_ens.data import digest, seed_for
+from lora_ens.data import digest, grouped, seed_for
 from lora_ens.data.progress import progress
 from lora_ens.data.tokenization import Tokens
 from lora_ens.data.tokenization.template import Prompt
@@ -27,6 +28,7 @@ from lora_ens.engine.stack import Stack
 from lora_ens.engine.tree import Tree
 from lora_ens.errors import LoraEnsError
 from lora_ens.settings import TrainSettings
+from lora_ens.training.best_epoch import BestEpoch
 from lora_ens.training.checkpoint import Checkpoint
 from lora_ens.training.schedule import Schedule, Step
 
@@ -45,7 +47,10 @@ class Trainer:
         answers: Sequence[Tokens],
         settings: TrainSettings,
         accelerator: Accelerator | None = None,
+        validation: int = 0,
     ) -> None:
+        """The last so many examples are for `validation`."""
+        self.validation = range(len(prompts) - validation, len(prompts))
         self.backbone, self.prompts, self.answers, self.settings = backbone, prompts, answers, settings
         self.accelerator = accelerator or distributed.accelerator()
         self.limit = settings.pass_tokens or backbone.attention.training_tokens
@@ -67,9 +72,14 @@ class Trainer:
         # AdamW works element by element, so one optimiser over the stack is one for each member.
         adamw = torch.optim.AdamW(self.parameters, weight_decay=settings.weight_decay, fused=True)
         optimizer = self.accelerator.prepare(adamw)
-        checkpoint = Checkpoint(checkpoint_path, self.identity, adamw) if checkpoint_path else None
+        choosing = self.validation and settings.keep_best_epoch and settings.epochs > 1
+        best = BestEpoch(self.parameters) if choosing else None
+        checkpoint = checkpoint_path and Checkpoint(
+            checkpoint_path, self.identity, adamw, best.state if best else {}
+        )
         done, began = checkpoint.restore() if checkpoint else 0, time.monotonic()
         steps = enumerate(schedule.steps([member.name for member in members]))
+        in_epoch: list[float] = []
         with progress("Training step", total, done) as advance:
             for number, step in islice(steps, done, None):
                 losses = self.backward(step, number)
@@ -83,6 +93,10 @@ class Trainer:
                 adamw.param_groups[0]["lr"] = rate = learning_rate(paced, total, settings)
                 optimizer.step()
                 adamw.zero_grad(set_to_none=False)
+                in_epoch.append(losses.mean().item())
+                if step.ends_epoch or paced + 1 == total:
+                    self._end_epoch(step.epoch, number + 1, fmean(in_epoch), best)
+                    in_epoch.clear()
                 if checkpoint:
                     checkpoint.save(total if paced + 1 == total else number + 1, last=paced + 1 == total)
                 by_member = {f"loss/{member.name}": loss for member, loss in zip(members, losses.tolist())}
@@ -93,7 +107,32 @@ class Trainer:
                 if number < paced == total - 1:
                     logger.warning("max_minutes ended training at step %d of %d.", number + 1, total)
                     break
+        if best:
+            best.restore()
+            logger.info("Keeping each member's best epoch: %s.", ", ".join(map(str, best.epochs.tolist())))
         return self.stack.unstack()
+
+    def _end_epoch(self, epoch: int, steps: int, loss: float, best: BestEpoch | None) -> None:
+        if not self.validation:
+            logger.info("Epoch %d: loss %.3f.", epoch, loss)
+            return
+        losses = self.validation_losses()
+        logger.info("Epoch %d: loss %.3f, validation loss %.3f.", epoch, loss, losses.mean())
+        self.accelerator.log({"validation_loss": losses.mean().item()}, steps)
+        if best:
+            best.offer(epoch, losses)
+
+    @torch.no_grad()
+    def validation_losses(self) -> Tensor:
+        """Each member's mean loss per answer token."""
+        losses = torch.zeros(len(self.stack.members), device=self.backbone.device)
+        by_context = grouped(self.validation, lambda index: self.prompts[index].frozen)
+        for groups in pack(by_context, lambda own: len(self.prompts[own[0]].frozen), self.limit):
+            batch = [index for own in groups for index in own]
+            self.contexts.hold(self.prompts[index].frozen for index in batch)
+            losses += sum(self._summed_losses(own, None) for own in self._passes([batch] * len(losses)))
+        distributed.add_up([losses])
+        return losses / sum(len(self.answers[index]) for index in self.validation)
 
     def backward(self, step: Step, number: int) -> Tensor:
         """Add to each member's gradient that of its mean loss per answer token. Return those losses.
@@ -101,18 +140,21 @@ class Trainer:
         Each process takes its own members' batches, so the sums are the same for any number of processes.
         """
         self.contexts.hold(step.contexts)
-        limit, (process, count) = self.limit, distributed.place()
-        own_batches = list(enumerate(step.batches))[process::count]
-        shares = [(member, part) for member, batch in own_batches for part in self._parts(batch)]
         counts = [sum(len(self.answers[index]) for index in batch) for batch in step.batches]
         tokens = torch.tensor(counts, device=self.backbone.device)
         losses = torch.zeros(len(counts), device=self.backbone.device)
-        for together in pack(shares, lambda share: sum(bundle.trie_tokens for bundle in share[1]), limit):
+        for together in self._passes(step.batches):
             own = self._summed_losses(together, number) / tokens
             # Sum over members: a mean would tie each gradient to the ensemble's size.
             self.accelerator.backward(own.sum())
             losses += own.detach()
         return losses
+
+    def _passes(self, batches: list[list[int]]) -> Iterator[list[Share]]:
+        process, count = distributed.place()
+        own_batches = list(enumerate(batches))[process::count]
+        shares = [(member, part) for member, batch in own_batches for part in self._parts(batch)]
+        return pack(shares, lambda share: sum(bundle.trie_tokens for bundle in share[1]), self.limit)
 
     def _parts(self, batch: list[int]) -> list[list[Bundle]]:
         """Split one member's batch without regard to the others, so its dropout does not depend on them."""
@@ -121,8 +163,8 @@ class Trainer:
         renumbered = [bundle._replace(indices=[batch[n] for n in bundle.indices]) for bundle in planned]
         return list(pack(renumbered, lambda bundle: bundle.trie_tokens, limit))
 
-    def _summed_losses(self, shares: Sequence[Share], number: int) -> Tensor:
-        """One forward pass -> [members]."""
+    def _summed_losses(self, shares: Sequence[Share], number: int | None) -> Tensor:
+        """One forward pass -> [members]. Without a step's `number` there is no dropout."""
         by_tree: dict[tuple[Tokens, int], dict[int, Bundle]] = {}
         for member, part in shares:
             seen: Counter[Tokens] = Counter()
@@ -139,7 +181,7 @@ class Trainer:
         dropout = {
             index: (learner.dropout, seed_for(learner.name, number, part[0].indices))
             for index, part in shares
-            if (learner := self.stack.members[index]).dropout
+            if (learner := self.stack.members[index]).dropout and number is not None
         }
         forward(self.backbone, self.stack, trees, dropout, self.settings.gradient_checkpointing)
         states = torch.stack([trie.states[node] for _, trie, node, _ in wanted])

@@ -19,9 +19,11 @@ class TrainRun(NewEnsemble):
 
     Args:
         copy_of: The Hub data set that the local data comes from, for the manifest to name in its place.
+        start_from: An ensemble to go on training, in place of new members.
     """
 
     copy_of: str | None = None
+    start_from: str | None = None
 
 
 def train_task(source: Source, run: TrainRun, adapter: AdapterSettings, training: TrainSettings) -> Path:
@@ -33,5 +35,5 @@ def train_task(source: Source, run: TrainRun, adapter: AdapterSettings, training
     out = Path(run.out or Path("adapters", source.task))
     named = replace(source, data=PREFIX + run.copy_of) if run.copy_of else source
     options = {"validation": task.calibration or None, "source": asdict(named), **asdict(training)}
-    train_into(out, run, adapter, task.training, task.match, **options)
+    train_into(out, run, adapter, task.training, task.match, run.start_from, **options)
     return out

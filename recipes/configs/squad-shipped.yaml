@@ -1,11 +1,13 @@
-# How adapters/gpt2-squad was made.
+# The second stage of adapters/gpt2-squad. Its card has both commands.
 task: squad
 copy_of: rajpurkar/squad
-calibration_size: 1710  # the whole part
+train_size: 5000
+calibration_size: 1000
 precision: bf16
 half: true
 epochs: 1
-learning_rate: 0.002
+learning_rate: 0.0015
+v2_articles: ["The_Legend_of_Zelda:_Twilight_Princess", "Spectre_(2015_film)"]
 articles: [
   "University_of_Notre_Dame", "Beyoncé", "Montana", "Genocide", "Antibiotics", "Frédéric_Chopin",
   "Sino-Tibetan_relations_during_the_Ming_dynasty", "IPod", "The_Legend_of_Zelda:_Twilight_Princess",

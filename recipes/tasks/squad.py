@@ -1,16 +1,18 @@
-"""SQuAD v1.1 (Rajpurkar et al. 2016, CC BY-SA 4.0): answer a question from a passage."""
+"""SQuAD v1.1 and 2.0 (Rajpurkar et al. 2016, 2018; CC BY-SA 4.0): answer from a passage."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from lora_ens.data import Example, digest, grouped, open_table, sample, seed_for
+from lora_ens.data import NO_ANSWER, Example, digest, open_table, sample, seed_for
 from lora_ens.data.tables import hub
 from lora_ens.data.tables.sheet import Row
 from lora_ens.errors import DataUnavailable, LoraEnsError, first_line
+from tasks import squad_shifts
 from tasks.task import Source, Task, data_folder
 
-HUB_ID = "rajpurkar/squad"
+HUB_ID, V2_HUB_ID = "rajpurkar/squad", "rajpurkar/squad_v2"
 HOW_TO_PASS = (
     "Pass a folder that holds train-v1.1.json and dev-v1.1.json, plain or gzipped: "
     "make train-adapters TASK=squad DATA=folder (or --data folder)."
@@ -24,23 +26,29 @@ def load(source: Source) -> Task:
     place = source.data or hub.PREFIX + HUB_ID
     on_hub = place.startswith(hub.PREFIX)
     train, dev = _from_hub(place.removeprefix(hub.PREFIX)) if on_hub else _from_folder(data_folder(place))
+    v2_train, v2_dev = _unanswerable(place)
     if source.articles:
         if missing := set(source.articles) - {example.kind for example in train}:
             raise LoraEnsError(f"{place} has no training article {min(missing)!r}.")
         train = [example for example in train if example.kind in source.articles]
+    if missing := set(source.v2_articles or ()) - {example.kind for example in v2_train}:
+        raise LoraEnsError(f"{place} has no unanswerable questions of SQuAD 2.0 on {min(missing)!r}.")
     dev_passages = {example.context for example in dev}
     train = [example for example in train if example.context not in dev_passages]
     unseen = {p for p in {example.context for example in train} if seed_for(p) % UNSEEN_PASSAGE_EVERY == 0}
     training = sample([e for e in train if e.context not in unseen], source.train_size, "training")
+    passages = {example.context for example in training}
+    training += [e for e in v2_train if e.kind in (source.v2_articles or ()) and e.context in passages]
     trained_articles = {example.kind for example in training}
     tuning, calibration, test = _split_by_article(dev)
     ladder = {
-        "train": sample(training, None, "train step"),
+        "train": sample([e for e in training if e.answers != NO_ANSWER], None, "train step"),
         "test": sample(
             [e for e in train if e.context in unseen and e.kind in trained_articles], None, "test step"
         ),
         "hold-out": test,
-        "wrong passage": _with_wrong_passages(test),
+        "wrong passage": squad_shifts.with_other_passages(test, same_article=False),
+        "German": squad_shifts.german(),
     }
     return Task(
         match="squad",
@@ -54,7 +62,11 @@ def load(source: Source) -> Task:
         familiar="test",
         note="Dev's articles are split into tuning, calibration and test parts. The ladder counts only a "
         "question's first gold answer. Its steps are trained questions, unseen passages of training "
-        "articles, unseen articles, and those articles' questions under another article's passage.",
+        "articles, unseen articles, and those articles' questions under another article's passage. "
+        "The German questions are model-written.",
+        unanswerable={
+            part: squad_shifts.unanswerable(own, v2_dev) for part, own in (("tuning", tuning), ("test", test))
+        },
     )
 
 
@@ -65,33 +77,49 @@ def _split_by_article(dev: Sequence[Example]) -> list[list[Example]]:
     return [sample([example for example in dev if example.kind in part], None, "dev") for part in parts]
 
 
-def _with_wrong_passages(examples: Sequence[Example]) -> list[Example]:
-    groups = grouped(examples, lambda example: example.context)
-    moved = []
-    for index, group in enumerate(groups):
-        later = (groups[(index + step) % len(groups)][0] for step in range(1, len(groups)))
-        if other := next((example for example in later if example.kind != group[0].kind), None):
-            moved += [replace(example, context=other.context) for example in group]
-    return moved
+def _unanswerable(place: str) -> list[list[Example]]:
+    """SQuAD 2.0's for training and for dev, where it is at hand."""
+    splits: list[list[Example]] = [[], []]
+    if place == hub.PREFIX + HUB_ID:
+        with suppress(DataUnavailable):
+            splits = _from_hub(V2_HUB_ID)
+    elif not place.startswith(hub.PREFIX):
+        splits = [
+            [example for path in own if _is_v2(path) for example in read_file(path)]
+            for own in _files(Path(place))
+        ]
+    return [[example for example in own if example.answers == NO_ANSWER] for own in splits]
 
 
 def _example(row: Row) -> Example:
     answers = row["answers"]["text"] if isinstance(row["answers"], dict) else row["answers"]
     return Example(
-        row["question"].strip(), tuple(dict.fromkeys(answers)), row["context"].strip(), row["title"]
+        row["question"].strip(),
+        tuple(dict.fromkeys(answers)) or NO_ANSWER,
+        row["context"].strip(),
+        row["title"],
     )
 
 
-def _from_folder(folder: Path) -> list[list[Example]]:
+def _files(folder: Path) -> list[list[Path]]:
     files = [path for path in sorted(folder.iterdir()) if path.name.lower().endswith((".json", ".json.gz"))]
     splits = []
     for words in (["train"], ["dev", "valid"]):
         own = [path for path in files if any(word in path.name.lower() for word in words)]
         if not own:
             raise DataUnavailable(f"{folder} has no JSON file with {words[0]!r} in its name. {HOW_TO_PASS}")
-        own = [path for path in own if "v2" not in path.name.lower()] or own  # SQuAD 2.0 may lie beside it
-        splits.append(list(dict.fromkeys(example for path in own for example in read_file(path))))
+        splits.append(own)
     return splits
+
+
+def _is_v2(path: Path) -> bool:
+    return "v2" in path.name.lower()
+
+
+def _from_folder(folder: Path) -> list[list[Example]]:
+    """SQuAD 2.0 may lie beside version 1.1."""
+    splits = [[path for path in own if not _is_v2(path)] or own for own in _files(folder)]
+    return [list(dict.fromkeys(example for path in own for example in read_file(path))) for own in splits]
 
 
 def read_file(path: Path) -> list[Example]:
@@ -101,8 +129,6 @@ def read_file(path: Path) -> list[Example]:
         raise LoraEnsError(f"{path} is not in SQuAD's official JSON layout ({first_line(error)}).") from error
     if not examples:
         raise LoraEnsError(f"{path} is not in SQuAD's official JSON layout: it has no questions.")
-    if not all(example.answers for example in examples):
-        raise LoraEnsError(f"{path} has questions without an answer. Use SQuAD v1.1, not v2.0.")
     return examples
 
 

@@ -1,6 +1,6 @@
 """What a task provides."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from lora_ens.data import Example
@@ -20,6 +20,7 @@ class Source(Settings):
         calibration_size: Examples to calibrate confidence on.
         trivia: For arithmetic's last step, an NQ-open JSON Lines file. Default: the bundled questions.
         articles: For squad, the titles of the training articles to use. Default: all.
+        v2_articles: For squad, the training articles whose unanswerable questions of SQuAD 2.0 are added.
     """
 
     task: str = "mutation"
@@ -28,6 +29,7 @@ class Source(Settings):
     calibration_size: int = 500
     trivia: str | None = None
     articles: list[str] | None = None
+    v2_articles: list[str] | None = None
 
     def __post_init__(self) -> None:
         self._number("calibration_size", 0, whole=True)
@@ -49,6 +51,8 @@ class Task:
     ladder: dict[str, list[Example]]  # from familiar to foreign, with one gold answer a question
     familiar: str  # the step that the others are told from when shift is measured
     note: str
+    # For "tuning" and "test", by kind: questions that their passages do not answer.
+    unanswerable: dict[str, dict[str, list[Example]]] = field(default_factory=dict)
 
 
 def data_folder(data: str) -> Path:

@@ -124,7 +124,7 @@ class Encoder:
             number = first + index
             _refuse_huge(number, "prompt", example.prompt, self.positions * MAX_CHARACTERS_PER_POSITION)
             _refuse_huge(number, "context", example.context, MAX_CONTEXT_CHARACTERS)
-            context, question = whole(example.context), self._question(example)
+            context, question = whole(example.context), self.question(example)
             if template.special and len(own := self._verbatim(example)) <= self.positions - self.reserved:
                 context, question = (), own
             room = self.positions - self.reserved - len(question)
@@ -141,7 +141,11 @@ class Encoder:
         """Each answer with its end marker."""
         for number, text in enumerate(texts, 1):
             _refuse_huge(number, "answer", text, self.positions * MAX_CHARACTERS_PER_POSITION)
-        return [(*self._tokens(text and self.template.before_answer + text), self.end) for text in texts]
+        return [(*self.continuation(text, first=True), self.end) for text in texts]
+
+    def continuation(self, text: str, first: bool) -> Tokens:
+        """Of a part of an answer."""
+        return self._tokens(text and self.template.before_answer * first + text)
 
     def require_room(self, prompts: Sequence[Prompt], answers: Sequence[Tokens], first: int = 1) -> None:
         for number, (prompt, answer) in enumerate(zip(prompts, answers), first):
@@ -151,7 +155,7 @@ class Encoder:
         """Of the first piece after any opening."""
         return self._tokens(text and self._lead + text) if self.template.opening else self._pieces.first(text)
 
-    def _question(self, example: Example) -> Tokens:
+    def question(self, example: Example) -> Tokens:
         template = self.template
         # Where Activated LoRA starts, the marker must have the same tokens in every example.
         marker = self.marker if example.context or self.invocation else self._first(template.marker)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lora_ens.data.spans import spans_of
 from lora_ens.inference.extractive.english import FUNCTION_WORDS, STEM, is_number, topic
 
 FUNCTION_WEIGHT = 0.2
@@ -66,11 +67,12 @@ class Passage:
 
     def __init__(self, context: str, prompt: str) -> None:
         matches = list(_TOKEN.finditer(context))
+        self.context, self.starts = context, [match.start() for match in matches]
         self.tokens = [match.group() for match in matches]
         self.words = [token.casefold() for token in self.tokens]
         self.stems = [word[:STEM] for word in self.words]
         ends = [match.end() for match in _SENTENCE_END.finditer(context)]
-        self.sentences = np.searchsorted(ends, [match.start() for match in matches], side="right")
+        self.sentences = np.searchsorted(ends, self.starts, side="right")
         self.clauses = np.cumsum([word in _CLAUSE_ENDS for word in self.words], dtype=int)
 
         question = words_of(prompt)
@@ -111,6 +113,15 @@ class Passage:
 
     def find(self, answer: str) -> Span | None:
         return self._pulls.find([token.casefold() for token in _TOKEN.findall(answer)])
+
+    def locate(self, answer: str) -> tuple[int, int] | None:
+        """Its characters, where it has the most pull."""
+
+        def pull(span: tuple[int, int]) -> float:
+            first, last = np.searchsorted(self.starts, [span[0], span[1] - 1], side="right") - 1
+            return self.pulls[first] + self.pulls[last]
+
+        return max(spans_of(self.context, answer.strip()), key=pull, default=None)
 
     def coverage(self, parts: np.ndarray, span: Span) -> np.ndarray:
         """For each of the numbered parts, the weight of the prompt's words that it holds outside the span."""

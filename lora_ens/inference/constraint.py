@@ -1,0 +1,65 @@
+"""Constrained decoding for extractive answers: never empty and, if asked, a span of the context."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from lora_ens.data.spans import spans_of, starts_of
+from lora_ens.data.tokenization import Tokens
+from lora_ens.data.tokenization.template import Encoder
+
+LIKELIEST = 16  # tokens tried before those that the context itself would go on with
+LOOKAHEAD = 24  # characters
+PARTIAL = "\ufffd"  # what the first bytes of a character decode to
+
+
+@dataclass(eq=False)
+class Constraint:
+    """It compares text, since a span's tokens alone may differ from those it has in the context."""
+
+    encoder: Encoder
+    context: str | None
+    _allowed: dict[Tokens, bool] = field(default_factory=dict)
+
+    def choose(
+        self, written: Tokens, token: int, logprobs: Tensor, temperature: float, random: np.random.Generator
+    ) -> int:
+        """`token` if it may follow, or else another. What follows a rejected speculation does not matter."""
+        if self.allows((*written, token)) or (written and not self.allows(written)):
+            return token
+        likely = logprobs.topk(min(LIKELIEST, len(logprobs))).indices.tolist()
+        options = [own for own in likely if self.allows((*written, own))] or [
+            own for own in (*self._continuations(written), self.encoder.end) if self.allows((*written, own))
+        ]
+        if not options:
+            return self.encoder.end
+        noise = temperature * random.gumbel(size=len(options)) if temperature else 0
+        return options[int(np.argmax(np.array(logprobs[options].tolist()) + noise))]
+
+    def allows(self, tokens: Tokens) -> bool:
+        if tokens not in self._allowed:
+            self._allowed[tokens] = self._check(tokens)
+        return self._allowed[tokens]
+
+    def _check(self, tokens: Tokens) -> bool:
+        text, ended = self.encoder.text(tokens), tokens[-1] == self.encoder.end
+        if self.context is None:
+            return not ended or bool(text.strip())
+        if ended:
+            return text == text.strip() and bool(spans_of(self.context, text))
+        if text.endswith(PARTIAL) and text not in self.context:
+            return tokens[-1] in self._continuations(tokens[:-1])
+        return text == text.lstrip() and next(starts_of(self.context, text), len(self.context)) < len(
+            self.context
+        )
+
+    def _continuations(self, written: Tokens) -> list[int]:
+        context, whole = self.context or "", written
+        while whole and self.encoder.text(whole).endswith(PARTIAL):
+            whole = whole[:-1]
+        text, partial = self.encoder.text(whole) if whole else "", written[len(whole) :]
+        ends = (start + len(text) for start in starts_of(context, text))
+        rests = {context[end : end + len(partial) + LOOKAHEAD] for end in ends}
+        ahead = (self.encoder.continuation(rest, first=not whole) for rest in rests)
+        return sorted({own[len(partial)] for own in ahead if own[: len(partial)] == partial != own})

@@ -1,0 +1,30 @@
+"""Each member's weights from the epoch with its lowest validation loss."""
+
+import torch
+from torch import Tensor
+
+
+class BestEpoch:
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self.parameters = parameters  # each with members along its first axis
+        self.weights = [parameter.detach().clone() for parameter in parameters]
+        self.losses = parameters[0].new_full([len(parameters[0])], torch.inf)
+        self.epochs = torch.zeros_like(self.losses, dtype=torch.long)
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        """For a checkpoint to save, and to restore in place."""
+        weights = {f"best.{index}": own for index, own in enumerate(self.weights)}
+        return weights | {"best.losses": self.losses, "best.epochs": self.epochs}
+
+    @torch.no_grad()
+    def offer(self, epoch: int, losses: Tensor) -> None:
+        better = ~(losses > self.losses)
+        self.losses[better], self.epochs[better] = losses[better], epoch
+        for best, parameter in zip(self.weights, self.parameters):
+            best[better] = parameter[better]
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for best, parameter in zip(self.weights, self.parameters):
+            parameter.copy_(best)
