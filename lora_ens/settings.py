@@ -142,7 +142,6 @@ class TrainSettings(Settings):
         keep_best_epoch: Keep each member as it was after the epoch with its lowest validation loss.
         unanswerable: Where answers come from contexts, make this many unanswerable examples for each one.
         spans: Where answers are spans of their contexts, allow no others.
-        bootstrap: Give each member its own resample of the examples.
     """
 
     epochs: int = 3
@@ -158,14 +157,13 @@ class TrainSettings(Settings):
     keep_best_epoch: bool = True
     unanswerable: float = 0.3
     spans: bool = True
-    bootstrap: bool = False
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", "pass_tokens", "window_tokens"):
             self._number(name, 1, whole=True)
         self._number("learning_rate", 1e-12)
         self._number("max_minutes", 1e-4)
-        for name in ("gradient_checkpointing", "keep_best_epoch", "spans", "bootstrap"):
+        for name in ("gradient_checkpointing", "keep_best_epoch", "spans"):
             self._one_of(name, (True, False))
         self._number("unanswerable", 0, 1)
         self._number("warmup", 0, 1)

@@ -14,7 +14,7 @@ def main(plan: EvalRun) -> None:
     use_threads(plan.threads)
     for folder in plan.folders():
         out = Path(plan.out, folder.resolve().name)
-        require_room(out, [ROWS, *page_files(["ladder", "trust"])])
+        require_room(out, [ROWS, *page_files(["ladder", "shift", "trust"])])
         try:
             evaluation = evaluate(folder, plan)
         except DataUnavailable as error:

@@ -12,20 +12,23 @@ from lora_ens.evaluation.rows import Evaluation
 
 STORED = Path(__file__).with_name("stored")
 WITH_CONTEXTS = [{"context": "a y, 1 b.", "prompt": "a 1"}, {"context": "b 2. Or n and y.", "prompt": "b 2"}]
+NOTES = [{"context": own, "prompt": "Code?"} for own in ("Xyzz.\n4.\nZzxy.\nYyxz.", "Xyzz.\nZzxy.\nYyxz.")]
+NOTES += WITH_CONTEXTS[:1]
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 def test_ensembles(version, tmp_path):
     expected = json.loads((STORED / f"ensemble-{version}.json").read_text())
     ensemble = LoraEnsemble.from_pretrained(STORED / f"ensemble-{version}", backbone=STORED / "backbone")
     ensemble.save_pretrained(tmp_path)
-    prompts = ["a 1", "b 2"] if version < 3 else WITH_CONTEXTS
+    prompts = ["a 1", "b 2"] if version < 3 else WITH_CONTEXTS if version < 5 else NOTES
     for own in (ensemble, LoraEnsemble.from_pretrained(tmp_path)):
         for p, record in zip(own.predict(prompts), expected):
             assert {name: getattr(p, name) for name in record} == pytest.approx(record, abs=1e-3)
+            assert version > 4 or p.novelty is p.unfamiliar is p.no_answer is None
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_predictions(version, tmp_path):
     evaluation = Evaluation.read(STORED / f"rows-{version}")
     assert [row.prompt for row in evaluation.rows] == ["a 0", "b 1", "a 2", "b 3"]

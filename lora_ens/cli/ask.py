@@ -34,8 +34,13 @@ class Ask(Settings):
 
 
 def _facts(p: Prediction, why: str | None, context: str) -> Iterator[tuple[str, Text | str]]:
-    yield "Answer", Text(harmless(p.answer) + " (cut off)" * p.cut_off, "bold")
+    answer = "none in this context" if p.no_answer else harmless(p.answer) + " (cut off)" * p.cut_off
+    yield "Answer", Text(answer, "italic" if p.no_answer else "bold")
+    if p.span:
+        yield "Span", f"characters {p.span[0]:,} to {p.span[1]:,}"
     yield "Confidence", f"none. {why}" if p.confidence is None else f"{p.confidence:.2f}"
+    if p.unfamiliar:
+        yield "Unfamiliar", "this input is unlike those on which confidence was checked"
     if p.abstain is not None:
         yield "Decision", Text("pass it to a person", "red") if p.abstain else Text("accept", "green")
     yield "Votes", ", ".join(f"{answer!r} x{count}" for answer, count in Counter(p.samples).most_common())
@@ -49,15 +54,11 @@ def _facts(p: Prediction, why: str | None, context: str) -> Iterator[tuple[str, 
     tokens = [(repr(token), probability) for token, probability in p.token_probabilities]
     if not p.cut_off:
         tokens[-1] = "the end", tokens[-1][1]
-    yield (
-        "Doubtful",
-        ", ".join(f"{token} {own:.2f}" for token, own in tokens if own < DOUBTFUL_BELOW) or "no token",
-    )
+    if not p.no_answer:
+        doubtful = [f"{token} {own:.2f}" for token, own in tokens if own < DOUBTFUL_BELOW]
+        yield "Doubtful", ", ".join(doubtful) or "no token"
     if p.excerpt:
-        yield (
-            "Read",
-            f"only characters {p.excerpt[0]:,} to {p.excerpt[1]:,} of the context's {len(context):,}",
-        )
+        yield "Excerpt", f"characters {p.excerpt[0]:,} to {p.excerpt[1]:,} of the context's {len(context):,}"
 
 
 def _table(facts: Iterator[tuple[str, Text | str]]) -> RenderableType:

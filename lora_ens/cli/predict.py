@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -25,8 +26,9 @@ logger = logging.getLogger(__name__)
 
 ROWS_AT_ONCE = 128  # for each process; sixteen times as many on a GPU
 ALWAYS = ["answer", "confidence", "abstain", "likelihood", "disagreement", "votes", "cut_off"]
+WHERE_GIVEN = ["novelty", "unfamiliar", "no_answer", "span", "excerpt", "choices"]
 SCORES, INTERVAL = ["likelihood", "disagreement"], ["prediction", "std", "low", "high"]
-_ADDED = re.compile("|".join([*ALWAYS, *INTERVAL, "excerpt", "choices", ".+_(mean|std|weight)"]))
+_ADDED = re.compile("|".join([*ALWAYS, *INTERVAL, *WHERE_GIVEN, ".+_(mean|std|weight)"]))
 
 
 @dataclass(frozen=True)
@@ -122,19 +124,19 @@ def _answer(plan: Predict, columns: Columns, settings: dict[str, Any], loading: 
 
 
 def _finish(out: Path, sheet: Sheet, journal: Journal, scoring: bool) -> dict[str, Any]:
-    counts = dict.fromkeys(["abstain", "cut_off", "excerpt", "choices"], 0)
+    counts, given = Counter[str](), set[str]()
     for result in journal.results():
-        counts = {name: count + bool(result[name]) for name, count in counts.items()}
-    names = SCORES if scoring else ALWAYS
-    write_beside(
-        out, sheet, names + [name for name in ("excerpt", "choices") if counts[name]], journal.results
-    )
+        counts.update(name for name, value in result.items() if value)
+        given.update(name for name, value in result.items() if value is not None)
+    names = [*(SCORES if scoring else ALWAYS), *(name for name in WHERE_GIVEN if name in given)]
+    write_beside(out, sheet, names, journal.results)
     journal.path.unlink()
     return {
         "rows": sheet.size,
         "abstained": counts["abstain"],
         "cut_off": counts["cut_off"],
         "excerpts": counts["excerpt"],
+        **{name: counts[name] for name in ("unfamiliar", "no_answer") if counts[name]},
     }
 
 
@@ -175,8 +177,10 @@ def main(
     )
     notes = {
         "abstained": "to pass to a person",
+        "unfamiliar": "unfamiliar",
+        "no_answer": "with no answer in their context",
         "cut_off": "cut off",
-        "excerpts": "read from part of a long context",
+        "excerpts": "answered from part of a long context",
     }
     said = "".join(f"; {counts[name]:,} {note}" for name, note in notes.items() if counts.get(name))
     output.show({"out": plan.out, **counts}, f"Wrote {counts.get('rows', 0):,} rows to {plan.out}{said}.")

@@ -8,12 +8,15 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load, save
+from scipy.special import stdtrit
 
 from lora_ens.confidence import Array
 
 RANK = 128  # principal axes with a variance of their own; the other directions share one
 UNFAMILIAR_SHARE = 0.005  # of familiar inputs
-MARGIN = 2.75  # the least limit, in standard deviations, as few inputs show little of the tail
+NORMAL_TAIL = (
+    0.003  # few inputs show little of the tail, so the limit is at least a normal one's for this share
+)
 QUANTILES = 201
 FADE_FROM = 0.9  # the quantile past which confidence falls, to a half at the limit
 
@@ -98,12 +101,13 @@ class Novelty:
     @classmethod
     def fit(cls, vectors: Vectors, folds: NDArray[np.int64], earlier: "Novelty | None" = None) -> "Novelty":
         gaussian, distances = Gaussian.fit(vectors, folds)
-        least = max(MARGIN, _limit(distances), earlier.least_limit if earlier else 0)
+        normal = float(stdtrit(len(folds) - 2, 1 - NORMAL_TAIL) * np.sqrt(1 + 2 / len(folds)))
+        least = max(normal, _limit(distances), earlier.least_limit if earlier else 0)
         return cls([*(earlier.gaussians if earlier else ()), gaussian], least, []).calibrated(distances)
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> "Novelty":
-        return cls(**saved | {"gaussians": [Gaussian(**own) for own in saved["gaussians"]]})
+        return cls([Gaussian(**own) for own in saved["gaussians"]], saved["least_limit"], saved["reference"])
 
     def calibrated(self, distances: Any) -> "Novelty":
         return replace(self, reference=np.quantile(distances, np.linspace(0, 1, QUANTILES)).tolist())

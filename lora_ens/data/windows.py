@@ -14,7 +14,7 @@ from lora_ens.data.spans import Span, sentences
 STEM = 5  # characters
 K1, B = 1.2, 0.75  # BM25's usual constants
 TEMPERATURE = 2.0  # of the softmax that turns BM25 scores into probabilities
-UNREAD = 0.02  # the most probability that windows which are not read may have between them
+UNLIKELY = 0.01  # of the highest prior: a window below that is not read
 _TERM = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")  # Chinese and Japanese by character
 
 
@@ -65,5 +65,4 @@ class Windows:
         """Those that could hold the answer, the likeliest first, with their priors."""
         priors = self.priors(prompt)
         order = np.argsort(-priors, kind="stable")
-        least = priors[order[np.searchsorted(priors[order].cumsum(), 1 - UNREAD)]]
-        return {self.spans[n]: float(priors[n]) for n in order if priors[n] >= least}
+        return {self.spans[n]: float(priors[n]) for n in order if priors[n] >= UNLIKELY * priors[order[0]]}

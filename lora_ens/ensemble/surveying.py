@@ -33,13 +33,18 @@ def _stand_for_all(examples: Sequence[Example], manifest: Manifest) -> bool:
 def extraction_for(
     examples: Sequence[Example], manifest: Manifest, settings: TrainSettings, too_long: int
 ) -> Extraction | None:
-    """None unless answers come from contexts. `too_long` counts those that the backbone cannot hold."""
+    """None unless answers come from contexts, and the settings make use of that.
+
+    `too_long` counts the contexts that the backbone cannot hold.
+    """
     pairs = [(own.context, own.answers[0]) for own in examples if own.answers != NO_ANSWER]
     if not pairs:
         raise LoraEnsError("Every example has an empty answer. Add some that their contexts do answer.")
     earlier, afresh = manifest.extraction, _stand_for_all(examples, manifest)
     if manifest.choices or not are_extracts(pairs):
         return replace(earlier, spans=False) if earlier and not (afresh or manifest.choices) else None
+    if not (settings.spans or settings.unanswerable or len(pairs) < len(examples) or earlier):
+        return None
     lengths = [len(own.context) for own in examples]
     window = USUAL_WINDOW if 2 * too_long > len(examples) else max(MIN_WINDOW, int(median(lengths)))
     spans = settings.spans and are_spans(pairs) and (afresh or bool(earlier and earlier.spans))
@@ -71,5 +76,5 @@ def detector_for(
     if len(set(folds.tolist())) < FOLDS:  # a few fixed documents
         folds = np.arange(len(inputs)) % FOLDS
     return Detector(
-        Novelty.fit(vectors, folds, earlier and earlier.novelty), with_context, backbone.precision
+        Novelty.fit(vectors, folds, earlier.novelty if earlier else None), with_context, backbone.precision
     )

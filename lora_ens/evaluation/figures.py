@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 
 from lora_ens.evaluation import metrics
 from lora_ens.evaluation.rows import Evaluation
-from lora_ens.evaluation.statistics import Answers, Sides, paper_estimators
+from lora_ens.evaluation.statistics import Answers, Sides, paper_estimators, ranking, shifts
 
 STYLES = {"single": ("#999999", "s"), "single, ten samples": ("#E69F00", "^"), "ensemble": ("#0072B2", "o")}
 PANELS = {"right": "Accuracy", "likelihood": "Likelihood", "disagreement": "Disagreement"}
@@ -13,7 +13,7 @@ PANELS = {"right": "Accuracy", "likelihood": "Likelihood", "disagreement": "Disa
 
 def ladder(evaluation: Evaluation) -> Figure:
     """The paper's figure, with 95% intervals."""
-    steps = evaluation.steps
+    steps = evaluation.ladder
     by_step = [paper_estimators(evaluation, step, list(PANELS)) for step in steps]
     numbered = all(step.isdigit() for step in steps)
     x = [int(step) for step in steps] if numbered else range(len(steps))
@@ -30,6 +30,34 @@ def ladder(evaluation: Evaluation) -> Figure:
         else:
             axes.set_xticks(x, steps, rotation=20, ha="right")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    return figure
+
+
+def shift(evaluation: Evaluation) -> Figure:
+    """For each foreign step: how well it is noticed, and whether confidence stays honest."""
+    found = list(shifts(evaluation))
+    steps, noticed, excess = [step for step, *_ in found], [], []
+    for step, sides, is_familiar in found:
+        by_confidence = sides.both(ranking(metrics.auroc, "answer_confidence", is_familiar))[:2]
+        noticed.append([*by_confidence, sides.both(ranking(metrics.auroc, "disagreement", is_familiar))[0]])
+        own = Sides(evaluation.select(step))
+        excess.append(own.both(lambda answers: answers.mean("confidence") - answers.mean("right"))[:2])
+    figure = Figure(figsize=(9, 1.4 + 0.36 * len(steps)), layout="constrained")
+    left, right = figure.subplots(1, 2, sharey=True)
+    labels = ["ensemble's confidence", "one member's confidence", "the paper's disagreement"]
+    styles = [STYLES[name] for name in ("ensemble", "single", "single, ten samples")]
+    for axes, values, neutral in ((left, noticed, 0.5), (right, excess, 0)):
+        axes.axvline(neutral, color="black", linewidth=0.6, linestyle=":")
+        for n, (series, label, (colour, marker)) in enumerate(zip(zip(*values), labels, styles)):
+            (value, low, high), y = zip(*series), np.arange(len(steps)) + 0.22 * (n - 1)
+            axes.hlines(y, low, high, color=colour, linewidth=1)
+            axes.plot(value, y, marker, color=colour, markersize=5, label=label)
+        axes.spines[["top", "right"]].set_visible(False)
+    left.set_yticks(range(len(steps)), steps)
+    left.invert_yaxis()
+    left.set_xlabel("AUROC against familiar questions")
+    right.set_xlabel("mean confidence less accuracy")
+    figure.legend(*left.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     return figure
 
 

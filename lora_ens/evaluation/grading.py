@@ -60,6 +60,8 @@ def answer_rows(
             p.measures,
             p.abstain,
             (p.choices or {}).get(p.answer),
+            p.unfamiliar,
+            p.no_answer,
         )
         for (p, _), right, f1 in zip(answers, scores["exact_match"], scores["f1"])
     )

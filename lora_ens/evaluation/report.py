@@ -5,6 +5,7 @@ from pathlib import Path
 from lora_ens.evaluation import figures, summary
 from lora_ens.evaluation.page import Shaded, write_page
 from lora_ens.evaluation.rows import Evaluation, Row
+from lora_ens.evaluation.statistics import shifts
 from lora_ens.evaluation.table import print_tables
 
 ANSWERS_SHOWN = 10
@@ -14,7 +15,9 @@ def publish(evaluation: Evaluation, folder: Path, *, quiet: bool = False) -> Pat
     """Print the tables, and write the figures and page in `folder`. Return the page's path."""
     about, tables = evaluation.about, list(summary.tables(evaluation))
     print_tables([] if quiet else tables)
-    drawn = {"ladder": figures.ladder(evaluation)} if evaluation.steps else {}
+    drawn = {"ladder": figures.ladder(evaluation)} if evaluation.ladder else {}
+    if evaluation.steps and any(shifts(evaluation)):
+        drawn["shift"] = figures.shift(evaluation)
     drawn["trust"] = figures.trust(evaluation)
     score = "likelihood" if about["why_no_confidence"] else "confidence"
     ranked = sorted((_shaded(row) for row in evaluation.select(None)), key=lambda answer: -answer.score)
@@ -35,4 +38,5 @@ def publish(evaluation: Evaluation, folder: Path, *, quiet: bool = False) -> Pat
 def _shaded(row: Row) -> Shaded:
     chosen = row.chosen
     score = chosen.measures["likelihood"] if chosen.confidence is None else chosen.confidence
-    return Shaded(row.prompt, row.tokens, row.golds, chosen.right, score)
+    tokens = [("(no answer)", score)] if chosen.no_answer else row.tokens
+    return Shaded(row.prompt, tokens, [gold or "(no answer)" for gold in row.golds], chosen.right, score)

@@ -9,8 +9,8 @@ from lora_ens.data import replacing
 from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.evaluation.folder import ROWS, require_room
 
-FORMAT_VERSION = 2
-READABLE_VERSIONS = (1, 2)  # version 2 only adds keys, which have defaults
+FORMAT_VERSION = 3
+READABLE_VERSIONS = (1, 2, 3)  # each only adds keys, which have defaults
 
 # How a row's answers were written: the product's default, or one of the paper's two sampling protocols.
 GREEDY, SAMPLED, TEN_SAMPLES = "greedy", "sampled", "ten samples"
@@ -26,11 +26,18 @@ class Graded:
     measures: dict[str, float]
     abstain: bool | None = None
     choice_probability: float | None = None
+    unfamiliar: bool | None = None
+    no_answer: bool | None = None
+
+    @property
+    def answer_confidence(self) -> float | None:
+        """That an answer was given, and is right."""
+        return self.confidence and self.confidence * (not self.no_answer)
 
 
 @dataclass(frozen=True)
 class Row:
-    step: str | None  # of the ladder; None for the held-out questions
+    step: str | None  # of the ladder, or another shift; None for the held-out questions
     decoding: str
     group: str  # rows that share a passage share this
     kind: str
@@ -52,6 +59,11 @@ class Evaluation:
     @property
     def steps(self) -> list[str]:
         return list(dict.fromkeys(row.step for row in self.rows if row.step is not None))
+
+    @property
+    def ladder(self) -> list[str]:
+        """The steps that were also sampled, as in the paper."""
+        return [step for step in self.steps if self.select(step, SAMPLED)]
 
     def write(self, folder: Path) -> None:
         """A first line about the run, then one line a row."""

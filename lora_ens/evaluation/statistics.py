@@ -1,6 +1,6 @@
 """Statistics of stored rows, for the ensemble and for a single model (the mean over members)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, cached_property
 
 import numpy as np
@@ -12,9 +12,10 @@ from lora_ens.data import seed_for
 from lora_ens.evaluation import metrics
 from lora_ens.evaluation.metrics import Estimate
 from lora_ens.evaluation.rows import SAMPLED, TEN_SAMPLES, Evaluation, Graded, Row
-from lora_ens.inference.prediction import TEXT_MEASURES
+from lora_ens.inference.prediction import DISTANCE, TEXT_MEASURES
 
 FOLDS = 5
+TRUST = TEXT_MEASURES | {DISTANCE: -1}  # of the measures that come from outside `MEASURES`
 
 Metric = Callable[[Array, Array, Array], Array]
 
@@ -35,7 +36,7 @@ class Answers:
         )
 
     def trust(self, name: str) -> Array:
-        return self.values(name) * (MEASURES[name].trust if name in MEASURES else TEXT_MEASURES.get(name, 1))
+        return self.values(name) * (MEASURES[name].trust if name in MEASURES else TRUST.get(name, 1))
 
     def mean(self, name: str) -> Array:
         return metrics.mean(self.values(name), self.counts)
@@ -96,6 +97,19 @@ def ranking(metric: Metric, name: str, outcome: Array | None = None) -> Statisti
 
 def calibrated(metric: Metric, name: str) -> Statistic:
     return lambda answers: answers.rate(metric, answers.probability(name))
+
+
+def shifts(evaluation: Evaluation) -> Iterator[tuple[str, Sides, Array]]:
+    """Each foreign step, its rows with familiar ones, and which are those.
+
+    The ladder has a familiar step of its own. Any other shift is one of the held-out questions.
+    """
+    familiar, others = evaluation.about["familiar"], evaluation.about.get("other_shifts", [])
+    ladder = [step for step in evaluation.steps if step not in others]
+    known = ladder[: ladder.index(familiar) + 1] if familiar in ladder else ladder
+    for step in (own for own in evaluation.steps if own not in known):
+        sides = Sides(evaluation.select(familiar if step in ladder else None) + evaluation.select(step))
+        yield step, sides, np.array([row.step != step for row in sides.rows], float)
 
 
 def paper_estimators(evaluation: Evaluation, step: str, names: Sequence[str]) -> dict[str, list[Estimate]]:

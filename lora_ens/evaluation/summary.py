@@ -9,11 +9,19 @@ from lora_ens.data import grouped
 from lora_ens.errors import LoraEnsError
 from lora_ens.evaluation.metrics import Estimate, aurc, auroc, brier, centred_ece, mean, prr
 from lora_ens.evaluation.rows import Evaluation
-from lora_ens.evaluation.statistics import Sides, Statistic, average, calibrated, paper_estimators, ranking
+from lora_ens.evaluation.statistics import (
+    Sides,
+    Statistic,
+    average,
+    calibrated,
+    paper_estimators,
+    ranking,
+    shifts,
+)
 from lora_ens.evaluation.table import Cell, Table
 
 SIDES = ["ensemble", "single", "difference"]
-SHIFT_HEADLINES = ("confidence", "entropy")
+SHIFT_HEADLINES = ("answer_confidence", "distance", "answerable", "disagreement")
 MAX_KINDS = 5
 
 
@@ -22,10 +30,11 @@ def tables(evaluation: Evaluation) -> Iterator[Table]:
     yield from overview(evaluation)
     yield from _by_kind(held_out)
     yield from _by_measure(held_out)
-    if evaluation.steps:
+    if evaluation.ladder:
         yield _estimators(evaluation)
+    if evaluation.steps:
         yield _confidence_by_step(evaluation)
-        yield from _shift(evaluation, _scores(held_out))
+        yield from _shift(evaluation, ["answer_confidence", *_scores(held_out)[1:]])
 
 
 def overview(evaluation: Evaluation) -> Iterator[Table]:
@@ -43,7 +52,10 @@ def overview(evaluation: Evaluation) -> Iterator[Table]:
                 Estimate.of(answers.rate(centred_ece, answers.values("choice_probability"))),
             ]
         )
-    if sides.rows[0].chosen.abstain is not None:
+    for label, name in (("unfamiliar", "unfamiliar"), ("no answer", "no_answer")):
+        if getattr(sides.rows[0].chosen, name) is not None:
+            rows.append([label, Estimate.of(answers.mean(name))])
+    if all(row.chosen.abstain is not None for row in sides.rows):
         accepted = 1 - answers.values("abstain")
         rows.append(["answered", Estimate.of(mean(accepted, sides.counts))])
         rows.append(["wrong among those", Estimate.of(mean(1 - answers.right, sides.counts * accepted))])
@@ -120,7 +132,7 @@ def _estimators(evaluation: Evaluation) -> Table:
     columns = _grades(evaluation) | {"likelihood": "likelihood", "disagreement": "disagreement"}
     rows: list[list[Cell]] = [
         [step, len(evaluation.select(step)), estimator, *values]
-        for step in evaluation.steps
+        for step in evaluation.ladder
         for estimator, values in paper_estimators(evaluation, step, list(columns.values())).items()
     ]
     note = f"Answers are sampled at temperature 1, as in the paper. {evaluation.about['note']}"
@@ -134,27 +146,29 @@ def _confidence_by_step(evaluation: Evaluation) -> Table:
     for step in evaluation.steps:
         sides = Sides(evaluation.select(step))
         right, confidence = sides.both(average("right")), sides.both(average("confidence"))
-        rows.append([step, right[0], confidence[0], right[1], confidence[1]])
-    header = [
-        "step",
-        "ensemble: exact match",
-        "ensemble: confidence",
-        "single: exact match",
-        "single: confidence",
-    ]
-    return Table("Confidence beside accuracy along the ladder", "Greedy answers.", header, rows)
+        ours = sides.ensemble
+        believed = np.mean(ours.values("answer_confidence") > 0.5)
+        flagged = ours.values("unfamiliar").mean()
+        shares = ["" if np.isnan(own) else f"{own:.0%}" for own in (believed, flagged)]
+        rows.append([step, right[0], confidence[0], right[1], confidence[1], *shares])
+    by_side = [f"{side}: {name}" for side in SIDES[:2] for name in ("exact match", "confidence")]
+    header = ["step", *by_side, "answered above 0.5", "unfamiliar"]
+    note = 'Greedy answers. Where a passage has no answer, "no answer" is the right one.'
+    return Table("Confidence beside accuracy along the ladder", note, header, rows)
 
 
 def _shift(evaluation: Evaluation, scores: list[str]) -> Iterator[Table]:
-    familiar, steps = evaluation.about["familiar"], evaluation.steps
-    if familiar not in steps[:-1]:
+    rows: list[list[Cell]] = [
+        [step, name, *sides.both(ranking(auroc, name, is_familiar))]
+        for step, sides, is_familiar in shifts(evaluation)
+        for name in scores
+    ]
+    if not rows:
         return
-    rows: list[list[Cell]] = []
-    for step in steps[steps.index(familiar) + 1 :]:
-        sides = Sides(evaluation.select(familiar) + evaluation.select(step))
-        is_familiar = np.array([row.step == familiar for row in sides.rows], float)
-        rows += [[step, name, *sides.both(ranking(auroc, name, is_familiar))] for name in scores]
-    note = f"AUROC for telling a step's questions from those of the step {familiar!r}, from greedy answers."
+    note = (
+        f"AUROC for telling a step's questions from those of the step {evaluation.about['familiar']!r} or, "
+        'off the ladder, the held-out ones. answer_confidence is confidence, with 0 for "no answer".'
+    )
     header = ["step", "measure", *SIDES]
     yield Table("Noticing the shift", note, header, [row for row in rows if row[1] in SHIFT_HEADLINES])
     yield Table("Noticing the shift, by every measure", note, header, rows, detail=True)

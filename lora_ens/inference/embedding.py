@@ -64,7 +64,7 @@ class Detector:
 
     @classmethod
     def from_saved(cls, saved: dict) -> "Detector":
-        return cls(**saved | {"novelty": Novelty.from_saved(saved["novelty"])})
+        return cls(Novelty.from_saved(saved["novelty"]), saved["with_context"], saved["precision"])
 
     def distances(self, backbone: Backbone, encoder: Encoder, examples: Sequence[Example]) -> Array:
         chunks = (examples[start : start + ROWS_AT_ONCE] for start in range(0, len(examples), ROWS_AT_ONCE))

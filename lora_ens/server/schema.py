@@ -37,13 +37,19 @@ class Request(BaseModel):
 class Answer(BaseModel):
     answer: str
     confidence: float | None = Field(description="The probability that it is right, if calibrated.")
-    abstain: bool | None = Field(description="Whether to pass the prompt to a person, if a threshold is set.")
+    abstain: bool | None = Field(
+        description="Whether to pass it to a person: below a threshold, or unfamiliar."
+    )
     likelihood: float
     disagreement: float
     votes: float
     cut_off: bool
-    excerpt: tuple[int, int] | None = Field(description="The characters read, if the context was too long.")
+    excerpt: tuple[int, int] | None = Field(description="The part of a long context that gave the answer.")
     choices: dict[str, float] | None
+    novelty: float | None = Field(description="The share of calibration inputs nearer to the training data.")
+    unfamiliar: bool | None = Field(description="Whether it is past the range where confidence was checked.")
+    no_answer: bool | None = Field(description="Whether the context does not answer the prompt.")
+    span: tuple[int, int] | None = Field(description="The answer's characters in the context.")
     samples: list[str] = Field(description="Each member's own answer.")
 
 

@@ -31,7 +31,6 @@ class Schedule:
 
     def __init__(self, prompts: Sequence[Prompt], contexts: Sequence[str], settings: TrainSettings) -> None:
         self.prompts, self.contexts, self.batch_size = prompts, contexts, settings.batch_size
-        self.bootstrap = settings.bootstrap
         groups = grouped(range(len(prompts)), lambda index: prompts[index].frozen or index)
         self.windows: list[list[int]] = []
         self.epochs: list[int] = []  # of each window
@@ -48,20 +47,11 @@ class Schedule:
         for number, window in enumerate(self.windows):
             contexts = list(dict.fromkeys(self.prompts[index].frozen for index in window))
             count = math.ceil(len(window) / self.batch_size)
-            drawn = [self._resampled(window, member) if self.bootstrap else window for member in members]
-            orders = [
-                self._shuffled(own, stream(member, "order", number)) for own, member in zip(drawn, members)
-            ]
+            orders = [self._shuffled(window, stream(member, "order", number)) for member in members]
             epoch = self.epochs[number]
             is_last = epoch not in self.epochs[number + 1 : number + 2]
             for taken, batches in enumerate(zip(*(np.array_split(order, count) for order in orders)), 1):
                 yield Step(contexts, [batch.tolist() for batch in batches], epoch, is_last and taken == count)
-
-    def _resampled(self, window: list[int], member: str) -> list[int]:
-        """A Bayesian bootstrap: the member has a weight for each example, the same in every epoch."""
-        weights = np.array([stream(member, "weight", index).exponential() for index in window])
-        points = (np.arange(len(window)) + 0.5) / len(window) * weights.sum()
-        return [window[place] for place in np.searchsorted(weights.cumsum(), points)]
 
     def _shuffled(self, window: list[int], own: np.random.Generator) -> list[int]:
         def together(index: int) -> object:

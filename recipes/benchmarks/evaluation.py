@@ -31,7 +31,8 @@ class EvalRun(Settings):
         limit: Held-out questions to answer greedily.
         step_limit: Questions at each step of the ladder; 0 skips it. Default: a quarter of limit in all,
             but at least 25 a step.
-        steps: The steps to run, beside the familiar one. Default: all.
+        sample_limit: Of those, how many also get the paper's sampled answers. Default: all.
+        steps: The steps and other shifts to run, beside the familiar one. Default: all.
         part: The held-out part to use. Choose settings on tuning, and report on test.
         members: Use only the first so many members.
         choose: How the greedy answer is chosen. Default: as in predict.
@@ -46,6 +47,7 @@ class EvalRun(Settings):
     out: str = "reports"
     limit: int = 1000
     step_limit: int | None = None
+    sample_limit: int | None = None
     steps: list[str | int] | None = None
     part: Literal["test", "tuning"] = "test"
     members: int | None = None
@@ -58,7 +60,7 @@ class EvalRun(Settings):
 
     def __post_init__(self) -> None:
         self._number("limit", 1, whole=True)
-        for name, least in (("step_limit", 0), ("members", 1), ("threads", 1)):
+        for name, least in (("step_limit", 0), ("sample_limit", 0), ("members", 1), ("threads", 1)):
             self._number(name, least, whole=True)
 
     def folders(self) -> list[Path]:
@@ -97,21 +99,24 @@ def evaluate(folder: Path, run: EvalRun) -> Evaluation:
 
     on_ladder = [(step, example) for step, examples in ladder.items() for example in examples]
     rows = answer_rows(ensemble, [(None, example) for example in questions] + on_ladder, GREEDY, settings)
-    for decoding in (SAMPLED, TEN_SAMPLES) if ladder else ():
-        rows += answer_rows(ensemble, on_ladder, decoding, settings)
+    sampled = [
+        (step, e) for step, own in ladder.items() if step in task.ladder for e in own[: run.sample_limit]
+    ]
+    for decoding in (SAMPLED, TEN_SAMPLES) if sampled else ():
+        rows += answer_rows(ensemble, sampled, decoding, settings)
     about = describe_run(ensemble, source.task, task.note, why, asdict(run))
-    return Evaluation(about | {"training_examples": len(task.training), "familiar": task.familiar}, rows)
+    about |= {"training_examples": len(task.training), "familiar": task.familiar}
+    return Evaluation(about | {"other_shifts": [step for step in ladder if step not in task.ladder]}, rows)
 
 
 def _ladder(task: Task, run: EvalRun) -> dict[str, list[Example]]:
-    steps = {task.familiar, *map(str, task.ladder if run.steps is None else run.steps)}
-    if unknown := steps - {task.familiar, *task.ladder}:
-        raise LoraEnsError(f"There is no step {min(unknown)!r}; choose from {', '.join(task.ladder)}.")
+    every = task.ladder | task.shifts.get(run.part, {})
+    steps = {task.familiar, *map(str, every if run.steps is None else run.steps)}
+    if unknown := steps - {task.familiar, *every}:
+        raise LoraEnsError(f"There is no step {min(unknown)!r}; choose from {', '.join(every)}.")
     size = (
         max(min(MIN_STEP, run.limit), run.limit // 4 // len(steps))
         if run.step_limit is None
         else run.step_limit
     )
-    return {
-        step: examples[:size] for step, examples in task.ladder.items() if step in steps and examples[:size]
-    }
+    return {step: examples[:size] for step, examples in every.items() if step in steps and examples[:size]}

@@ -3,3 +3,4 @@ task: mutation
 calibration_size: 1000
 epochs: 40
 batch_size: 5
+keep_best_epoch: false

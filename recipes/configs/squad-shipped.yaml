@@ -1,12 +1,13 @@
 # The second stage of adapters/gpt2-squad. Its card has both commands.
 task: squad
 copy_of: rajpurkar/squad
-train_size: 5000
+train_size: 3200
 calibration_size: 1000
 precision: bf16
 half: true
 epochs: 1
-learning_rate: 0.0015
+learning_rate: 0.0012
+unanswerable: 0.4
 v2_articles: ["The_Legend_of_Zelda:_Twilight_Princess", "Spectre_(2015_film)"]
 articles: [
   "University_of_Notre_Dame", "Beyoncé", "Montana", "Genocide", "Antibiotics", "Frédéric_Chopin",

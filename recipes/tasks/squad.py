@@ -64,9 +64,7 @@ def load(source: Source) -> Task:
         "question's first gold answer. Its steps are trained questions, unseen passages of training "
         "articles, unseen articles, and those articles' questions under another article's passage. "
         "The German questions are model-written.",
-        unanswerable={
-            part: squad_shifts.unanswerable(own, v2_dev) for part, own in (("tuning", tuning), ("test", test))
-        },
+        shifts={"tuning": squad_shifts.of(tuning, v2_dev), "test": squad_shifts.of(test, v2_dev)},
     )
 
 

@@ -3,9 +3,12 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from lora_ens.data import NO_ANSWER, Example, grouped, sample, stream, without_answer
+
+DOCUMENT_WORDS, DOCUMENT_QUESTIONS = 4000, 500
 
 
 def with_other_passages(examples: Sequence[Example], same_article: bool) -> list[Example]:
@@ -22,28 +25,36 @@ def with_other_passages(examples: Sequence[Example], same_article: bool) -> list
     return moved
 
 
-def unanswerable(examples: Sequence[Example], v2: Sequence[Example]) -> dict[str, list[Example]]:
+def of(examples: Sequence[Example], v2: Sequence[Example]) -> dict[str, list[Example]]:
     articles = {example.kind for example in examples}
     kinds = {
         "another passage of the article": with_other_passages(examples, same_article=True),
         "the answer's sentence removed": list(filter(None, map(without_answer, examples))),
         "SQuAD 2.0": sample([example for example in v2 if example.kind in articles], None, "v2"),
+        "4,000-word documents": in_documents(examples),
     }
     return {name: own for name, own in kinds.items() if own}
 
 
-def in_documents(examples: Sequence[Example], others: Sequence[Example], words: int) -> list[Example]:
-    """Each passage at a random place among `others` of its article, and then of other articles."""
+def in_documents(examples: Sequence[Example]) -> list[Example]:
+    """Each passage at a random place among others of its article, and then of other articles.
 
-    def document(example: Example) -> str:
-        random, passages = stream("document", example.context), [example.context]
-        ranked = sorted(others, key=lambda own: own.kind != example.kind)
-        for passage in dict.fromkeys(own.context for own in ranked):
-            if passage != example.context and sum(len(own.split()) for own in passages) < words:
+    Like the ladder's steps, it keeps one gold answer, so that it compares with the step "hold-out".
+    """
+    articles = {example.context: example.kind for example in examples}
+
+    @cache
+    def document(own: str) -> str:
+        random, passages, words = stream("document", own), [own], len(own.split())
+        for passage in sorted(articles, key=lambda other: articles[other] != articles[own]):
+            if passage != own and words < DOCUMENT_WORDS:
                 passages.insert(random.integers(len(passages) + 1), passage)
+                words += len(passage.split())
         return "\n\n".join(passages)
 
-    return [replace(example, context=document(example)) for example in examples]
+    return [
+        replace(e, context=document(e.context), answers=e.answers[:1]) for e in examples[:DOCUMENT_QUESTIONS]
+    ]
 
 
 def german() -> list[Example]:

@@ -51,8 +51,8 @@ class Task:
     ladder: dict[str, list[Example]]  # from familiar to foreign, with one gold answer a question
     familiar: str  # the step that the others are told from when shift is measured
     note: str
-    # For "tuning" and "test", by kind: questions that their passages do not answer.
-    unanswerable: dict[str, dict[str, list[Example]]] = field(default_factory=dict)
+    # For "tuning" and "test": that part's questions under other shifts than the ladder's.
+    shifts: dict[str, dict[str, list[Example]]] = field(default_factory=dict)
 
 
 def data_folder(data: str) -> Path:

@@ -56,11 +56,24 @@ def test_a_calibration_belongs_to_one_ensemble_as_it_stood(calibrated, llama, tm
     assert 0 < confidence(ensemble.calibrate(calibrated.rows)) < 1
 
 
-def test_too_few_right_answers_give_no_confidence_and_say_why(gpt2, caplog):
+def test_too_few_answers_give_no_confidence_and_say_why(gpt2, caplog):
     ensemble = random_ensemble(gpt2).fit(QUESTIONS[:2], epochs=1, validation=QUESTIONS)
     assert confidence(ensemble) is None and "found 0 right" in caplog.text
-    with pytest.raises(LoraEnsError, match="at least 5 right and 5 wrong"):
+    with pytest.raises(LoraEnsError, match="at least 10 whole answers"):
         ensemble.calibrate(QUESTIONS)
+
+
+def test_a_model_that_is_always_right_gets_a_smoothed_confidence(llama):
+    rows = [row | {"answer": "y"} for row in labelled(0, 200)]
+    [p] = LoraEnsemble(llama, 1).fit(rows, choices=["y", "n"], learning_rate=0.02).predict(["a 100"])
+    assert 0.9 < p.confidence <= 41 / 42 + 1e-9
+
+
+@pytest.mark.parametrize("hits", [0, 1, 38, 40])
+def test_a_smoothed_confidence_is_the_rule_of_succession_and_falls_with_likelihood(hits):
+    calibrator = Calibrator.fit([{"likelihood": 0.8}] * 40, [n < hits for n in range(40)])
+    unlikely, usual, sure = calibrator([{"likelihood": own} for own in (0.1, 0.8, 1)])
+    assert usual == pytest.approx((hits + 1) / 42) == sure and unlikely < 0.15
 
 
 def test_the_calibrator_recovers_a_known_probability():

@@ -10,6 +10,7 @@ from tiny import random_ensemble
 
 from lora_ens import LoraEnsemble, LoraEnsError
 from lora_ens.data.examples import Example
+from lora_ens.inference.pipeline import Pipeline
 
 DRAWS, ROWS, MAX_ERROR = 100, 600, 0.1
 MOST_FAILURES = binom.ppf(0.95, DRAWS, 0.1)
@@ -59,11 +60,11 @@ def ensemble(gpt2, monkeypatch):
     made = random_ensemble(gpt2, 1)
     [scored] = made.score(["a"], ["y"])
 
-    def predict(self, settings, examples, reranker):
-        scores = (float(own.prompt.split()[0]) for own in examples)
+    def predict(self, same, reranker, extraction):
+        scores = (float(own.prompt.split()[0]) for own in self.examples)
         return [replace(scored, measures=scored.measures | {"likelihood": s, "votes": 1}) for s in scores]
 
-    monkeypatch.setattr(LoraEnsemble, "_predict", predict)
+    monkeypatch.setattr(Pipeline, "generate", predict)
     return made
 
 

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -147,3 +149,33 @@ def test_a_failed_fit_changes_nothing(gpt2, tmp_path, rows, settings, message):
 def test_the_default_answer_length_follows_the_training_answers(gpt2):
     ensemble = LoraEnsemble(gpt2, 1).fit([{"prompt": "Hi", "answer": "z" * 78}], **QUICK)
     assert len(ensemble.predict(["Hi"])[0].tokens) == 100
+
+
+# The longer members learn the training answers, the worse they do on these.
+CONTRARY = [row | {"prompt": f"{row['prompt']}?", "answer": "Qq" * 9} for row in QUESTIONS]
+OVERFITTING = {"epochs": 4, "learning_rate": 0.03, "validation": CONTRARY, "unanswerable": 0}
+
+
+def loss_on(ensemble, rows):
+    scored = ensemble.score(rows, [row["answer"] for row in rows])
+    return -np.concatenate([p.token_logprobs for p in scored], axis=1).mean()
+
+
+def test_each_epoch_shows_its_validation_loss_and_the_best_is_kept(gpt2, caplog):
+    caplog.set_level("INFO", "lora_ens")
+    best = LoraEnsemble(gpt2, 1, dropout=0.1).fit(QUESTIONS, **OVERFITTING)
+    shown = list(map(float, re.findall(r"Epoch \d: loss [\d.]+, validation loss (\d+\.\d+)", caplog.text)))
+    last = LoraEnsemble(gpt2, 1, dropout=0.1).fit(QUESTIONS, **OVERFITTING, keep_best_epoch=False)
+    assert len(shown) == 4 and min(shown) < shown[-1] - 0.05
+    assert [loss_on(own, CONTRARY) for own in (best, last)] == pytest.approx(
+        [min(shown), shown[-1]], abs=2e-3
+    )
+
+
+def test_a_resumed_run_remembers_its_best_epoch(gpt2, tmp_path, monkeypatch):
+    unbroken = LoraEnsemble(gpt2, 2).fit(QUESTIONS, **OVERFITTING)
+    settings = OVERFITTING | {"checkpoint": tmp_path / "state"}
+    interrupted_fit(LoraEnsemble(gpt2, 2), monkeypatch, 3, **settings)
+    resumed = LoraEnsemble(gpt2, 2).fit(QUESTIONS, **settings)
+    for name in unbroken.members:
+        torch.testing.assert_close(weights(resumed, name), weights(unbroken, name), atol=1e-6, rtol=0)

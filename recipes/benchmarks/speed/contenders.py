@@ -9,7 +9,7 @@ from pathlib import Path
 from timeit import repeat
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from benchmarks.speed.workloads import Workload
+from benchmarks.speed.workloads import AS_THE_PEERS, Workload
 from lora_ens.data import Example
 from lora_ens.settings import TrainSettings
 
@@ -44,7 +44,7 @@ def _mean(lengths: list[int]) -> float | None:
 
 def perform(ensemble: "LoraEnsemble", work: Workload) -> list[list["Prediction"]]:
     if work.training:
-        ensemble.fit(work.calls[0], validation=None, epochs=1)
+        ensemble.fit(work.calls[0], epochs=1, **AS_THE_PEERS)
         return []
     return [ensemble.predict(call, max_new_tokens=work.max_new_tokens) for call in work.calls]
 

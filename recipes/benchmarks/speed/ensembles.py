@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load, save_file
 
-from benchmarks.speed.workloads import Workload
+from benchmarks.speed.workloads import AS_THE_PEERS, Workload
 from lora_ens import LoraEnsemble
 
 RANDOM_SIZE = 0.02
@@ -31,9 +31,10 @@ def prepare(work: Workload, folder: Path) -> None:
 def _taught(ensemble: LoraEnsemble, work: Workload, folder: Path) -> LoraEnsemble:
     if count := len(work.lessons):
         epochs, size = -(-STEPS // count), max(1, count // STEPS)
-        ensemble.fit(work.lessons, validation=None, epochs=epochs, batch_size=size, learning_rate=2e-3)
+        ensemble.fit(work.lessons, epochs=epochs, batch_size=size, learning_rate=2e-3, **AS_THE_PEERS)
     else:  # one step settles the kind of adapter; then each gets a random B
-        ensemble.fit(work.calls[0][:1], validation=None, epochs=1, learning_rate=1e-9).save_pretrained(folder)
+        ensemble.fit(work.calls[0][:1], epochs=1, learning_rate=1e-9, **AS_THE_PEERS)
+        ensemble.save_pretrained(folder)
         torch.manual_seed(0)
         for name in ensemble.members:
             tensors = load((path := folder / name / "adapter_model.safetensors").read_bytes())

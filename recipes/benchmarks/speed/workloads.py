@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lora_ens.data import Example, grouped
 from tasks import load_task
@@ -11,6 +11,8 @@ from tasks.task import Source
 ONE_AT_A_TIME, MANY_PROMPTS = 8, 1000
 OTHER_BACKBONE = "HuggingFaceTB/SmolLM2-135M"
 LONG_CONTEXT_CHARACTERS = 4200  # about 900 tokens
+# Settings of `fit`: the given examples alone, and free decoding.
+AS_THE_PEERS: dict[str, Any] = {"validation": None, "unanswerable": 0, "spans": False}
 
 
 class Workload(NamedTuple):
