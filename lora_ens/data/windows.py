@@ -13,8 +13,8 @@ from lora_ens.data.spans import Span, sentences
 
 STEM = 5  # characters
 K1, B = 1.2, 0.75  # BM25's usual constants
-TEMPERATURE = 2.0  # of the softmax that turns BM25 scores into probabilities
-UNLIKELY = 0.01  # of the highest prior: a window below that is not read
+TEMPERATURE = 1.5  # of the softmax that turns BM25 scores into probabilities
+UNLIKELY = 0.04  # of the highest prior: a window below that is not read
 _TERM = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")  # Chinese and Japanese by character
 
 

@@ -120,8 +120,8 @@ def test_an_answer_is_found_anywhere_in_a_long_context_with_no_word_to_point_at_
     ensemble._manifest = replace(ensemble._manifest, extraction=Extraction(True, True, 22))
     filler = "\n".join(row["context"] for row in notes(6, 64, coded=False))
     start = filler.index("\n", place) + 1
-    [p] = ensemble.predict([{"context": f"{filler[:start]}7.\n{filler[start:]}", "prompt": "Code?"}])
-    assert (p.answer, p.span) == ("7", (start, start + 1)) and p.excerpt[0] <= start < p.excerpt[1]
+    [p] = ensemble.predict([{"context": f"{filler[:start]}4.\n{filler[start:]}", "prompt": "Code?"}])
+    assert (p.answer, p.span) == ("4", (start, start + 1)) and p.excerpt[0] <= start < p.excerpt[1]
 
 
 def test_training_reads_the_window_that_holds_the_answer(gpt2, monkeypatch):

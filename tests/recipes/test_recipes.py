@@ -162,7 +162,9 @@ def test_a_local_copy_is_recorded_under_its_name_on_the_hub(train, tmp_path):
     flags = ["--data", write_squad(tmp_path / "data"), "--calibration_size", 0]
     with pytest.raises(SystemExit, match="no training article '2008"):
         train("squad-shipped", *flags)
-    train("squad-shipped", *flags, "--articles", "[t1]")
+    with pytest.raises(SystemExit, match="no unanswerable questions of SQuAD 2.0 on 'Spectre"):
+        train("squad-shipped", *flags, "--articles", "[t1]")
+    train("squad-shipped", *flags, "--articles", "[t1]", "--v2_articles", "[]")
     source = json.loads(Path("adapters/squad/ensemble.json").read_text())["source"]
     assert (source["data"], source["articles"]) == ("hub:rajpurkar/squad", ["t1"])
 

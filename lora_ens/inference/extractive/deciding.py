@@ -53,8 +53,10 @@ def decide(answers: Sequence[Prediction], windows: Sequence[Window], same: Same)
     answerable = np.clip(
         np.array(list(map(_answerable, answers)), float) if judged else trust, 1e-9, 1 - 1e-9
     )
-    odds = answerable / (1 - answerable) * [window.prior for window in windows]
-    shares = odds / (odds.sum() + judged)
+    priors = np.array([window.prior for window in windows])
+    odds = answerable / (1 - answerable) * priors / priors.max()
+    # The best window alone says whether there is an answer. In a mean, many others would drown it.
+    shares = odds / odds.sum() * odds.max() / (odds.max() + judged)
     totals: dict[str, float] = {}  # overlapping windows find one answer twice
     for p, right in zip(answers, shares * trust):
         key = next((own for own in totals if same(own, p.answer)), p.answer) if right > 1e-4 else p.answer
