@@ -25,9 +25,12 @@ FOLDS = 5
 
 
 def _stand_for_all(examples: Sequence[Example], manifest: Manifest) -> bool:
-    """Whether they include most of what the members were trained on before."""
-    earlier = marks(manifest.seen)
-    return 2 * len(earlier.intersection(map(mark, examples))) >= len(earlier)
+    """Whether they include most of what the members were trained on before.
+
+    Where nothing else is known of that, a sample of it will do.
+    """
+    earlier, given = marks(manifest.seen), set(map(mark, examples))
+    return 2 * len(earlier & given) >= (len(earlier) if manifest.detector else min(len(earlier), len(given)))
 
 
 def extraction_for(

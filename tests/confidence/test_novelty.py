@@ -86,6 +86,7 @@ def test_an_ensemble_that_knows_nothing_of_its_earlier_data_claims_nothing(train
     path.write_text(json.dumps(json.loads(path.read_text()) | {"detector": None, "calibration": None}))
     ensemble = LoraEnsemble.from_pretrained(tmp_path, backbone=llama).fit(labelled(900, 940), epochs=1)
     assert [(p.novelty, p.unfamiliar) for p in ensemble.predict(FOREIGN[:1])] == [(None, None)]
+    assert ensemble.fit(labelled(0, 60), epochs=1).predict(FOREIGN[2:])[0].unfamiliar
 
 
 @pytest.mark.parametrize("sign", [-1, 1])
