@@ -7,8 +7,10 @@ import shutil
 from pathlib import Path
 
 import pandas as pd
+import pytest
 import uvicorn
 
+from lora_ens import LoraEnsemble
 from lora_ens.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -32,8 +34,40 @@ def test_the_readme(tmp_path, monkeypatch, capsys):
     assert answers.id[0] == "001" and answers.answer[:2].tolist() == ["billing", "shipping"]
     printed = capsys.readouterr().out
     assert answers.abstain.dtype == bool and "Votes" in printed and served
-    sure, doubtful = map(float, re.findall(r"^1843: ([\d.]+)", printed, re.MULTILINE))
-    assert sure > 0.9 and doubtful < 0.75
+    sure = float(re.search(r"^'1843': ([\d.]+)", printed, re.MULTILINE)[1])
+    answer, doubtful = re.findall(r"^'(.*)': ([\d.]+)$", printed, re.MULTILINE)[-1]
+    assert sure > 0.9 and (not answer or float(doubtful) < 0.5)
+
+
+UNANSWERED = {
+    "What is the bridge made of?": (
+        "The bridge was opened in 1932 by Mayor Lund. Trams first crossed it four years later."
+    ),
+    "What does the bakery sell?": ("Nora Vale founded the bakery in 1988. It moved to Dock Street in 2004."),
+    "How much does a ticket cost?": ("The ferry leaves Oban at nine and reaches Mull an hour later."),
+    "Who directed the film?": ("Tom Reyes wrote the novel in 1974. It was filmed in 1981."),
+    "When did the library open?": ("The library has three floors and was designed by Ines Mora."),
+    "Why was the school closed?": ("The school was closed in 1960, and its pupils went to Ashby."),
+    "What did the expedition find?": ("Dr Okafor led the expedition, which set out from Tromso in May 1911."),
+    "Who conducts the choir?": ("The choir has forty members and rehearses on Tuesdays."),
+    "How tall is the lighthouse?": ("A storm damaged the lighthouse in 1887. It was repaired by the navy."),
+    "What did the farm grow?": ("Lena Brandt bought the farm in 1952 and left it to her niece."),
+}
+MISSED = ("What is the bridge made of?", "Why was the school closed?", "How tall is the lighthouse?")
+KNOWN_MISS = pytest.mark.xfail(reason="it answers with a year, at 0.5 or more; see the README's limits")
+
+
+@pytest.fixture(scope="module")
+def shipped():
+    return LoraEnsemble.from_pretrained(SHIPPED)
+
+
+@pytest.mark.parametrize(
+    "prompt", [pytest.param(own, marks=[KNOWN_MISS] * (own in MISSED)) for own in UNANSWERED]
+)
+def test_the_shipped_ensemble_is_not_sure_of_what_a_context_does_not_say(shipped, prompt):
+    [p] = shipped.predict([{"context": UNANSWERED[prompt], "prompt": prompt}])
+    assert p.no_answer or p.confidence < 0.5
 
 
 def test_the_shipped_ensemble_is_small_and_names_no_local_path():
