@@ -19,6 +19,10 @@ Choice = Literal["vote", "likelihood"]
 Precision = Literal["fp32", "bf16", "int8", "nf4"]
 
 
+def as_list(names: str | list[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
+
+
 def require_number(
     name: str, value: Any, least: float, most: float = math.inf, *, whole: bool = False
 ) -> None:

@@ -15,7 +15,7 @@ class BoostRun(Settings):
         task: parkinsons or adress.
         data: The Parkinson's file (default: downloaded), or the ADReSS folder.
         acoustic: For adress, a table of ID and acoustic features, to use in place of openSMILE's.
-        seeds: How many to repeat under. Default: 3 for parkinsons, 5 for adress.
+        seeds: How many to repeat under. Default: 1 for parkinsons, 5 for adress.
         out: The report goes to a folder of the task's name in here.
     """
 

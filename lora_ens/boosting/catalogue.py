@@ -1,4 +1,4 @@
-"""Learners by name. Each is imported on first use, so that forests need no torch."""
+"""Learners by name. Each is imported on first use, so that tables need no torch."""
 
 import logging
 from collections.abc import Mapping
@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 # The names are stored with a model, so they must not change.
 LEARNERS = {
+    "stack": ("stacking.stack", "StackedModels"),
     "forest": ("forest", "Forest"),
     "mlp": ("networks", "GaussianMLP"),
     "lstm": ("networks", "GaussianLSTM"),
@@ -25,7 +26,9 @@ LEARNERS = {
     "text_head": ("text", "TextHead"),
     "sklearn": ("wrapped", "Wrapped"),
 }
-TABLE_LEARNERS = ("forest", "mlp", "sklearn")  # they read text as categories
+TABLE = "stack"
+TABLE_LEARNERS = (TABLE, "forest", "mlp", "sklearn")  # they read text as categories
+FOREST_SETTINGS = {"trees", "sigma", "style"}
 AUDIO_ENDINGS = (".wav", ".flac", ".ogg", ".mp3")
 MIN_WORDS_OF_TEXT = 2.5
 
@@ -42,6 +45,10 @@ def name_of(learner: Learner) -> str | None:
     return next((name for name, own in LEARNERS.items() if own == home), None)
 
 
+def reads_tables(learner: Learner) -> bool:
+    return name_of(learner) in TABLE_LEARNERS
+
+
 def make_learner(wish: Any, frame: pd.DataFrame) -> Learner:
     """From a name, a dict of `learner` and its settings, a learner, a scikit-learn regressor or None."""
     if wish is None or isinstance(wish, str):
@@ -49,7 +56,9 @@ def make_learner(wish: Any, frame: pd.DataFrame) -> Learner:
     if not isinstance(wish, Mapping):
         return clone(wish if isinstance(wish, Learner) else learner_class("sklearn")(wish))
     settings = dict(wish)
-    name = settings.pop("learner", None) or _suited(frame)
+    name = settings.pop("learner", None) or (
+        "forest" if FOREST_SETTINGS & settings.keys() else _suited(frame)
+    )
     learner = learner_class(name)()
     if unknown := [key for key in settings if key not in learner.get_params()]:
         known = ", ".join(learner.get_params())
@@ -67,17 +76,17 @@ def suited_to(column: pd.Series) -> str:
         return "audio"
     varied = len(set(texts)) > len(texts) / 2 and any(map(str.isalpha, "".join(texts[:10])))
     wordy = varied and np.mean([max(len(text.split()), len(text.encode()) / 16) for text in texts])
-    return "text" if wordy >= MIN_WORDS_OF_TEXT else "forest"
+    return "text" if wordy >= MIN_WORDS_OF_TEXT else TABLE
 
 
 def _suited(frame: pd.DataFrame) -> str:
     wishes = {suited_to(column): name for name, column in frame.items()}
     if len(wishes) == 1:
         return next(iter(wishes))
-    wishes.pop("forest", None)
+    wishes.pop(TABLE, None)
     logger.warning(
         "Column %r shares a modality with columns of another kind, so it is read as a category. "
         "Give it a modality of its own.",
         next(iter(wishes.values())),
     )
-    return "forest"
+    return TABLE

@@ -16,8 +16,6 @@ from lora_ens.confidence import Array
 from lora_ens.errors import LoraEnsError, first_line
 
 MAX_CATEGORIES = 64  # the commonest get a column each; the rest count as none of those
-MIN_IDENTIFIERS = 6
-MAX_RARE_CATEGORIES = 20  # more, with fewer than two rows each, are identifiers although some repeat
 MAX_STANDARD_SCORE = 10
 _NUMBERS = {"floating", "integer", "mixed-integer-float", "decimal", "boolean", "empty"}
 _DATES = {"datetime64", "datetime", "date"}
@@ -53,6 +51,8 @@ def gaps(frame: pd.DataFrame) -> NDArray[np.bool_]:
 
 def kind_of(column: pd.Series) -> str:
     """number, date or category."""
+    if is_numeric_dtype(column.dtype):
+        return "number"
     if column.dtype == object or isinstance(column.dtype, pd.StringDtype):
         column = column[[not is_gap(cell) for cell in column]].astype(object)
     inferred = infer_dtype(column)
@@ -66,16 +66,8 @@ def label(cell: Any) -> str:
     return " ".join(unicodedata.normalize("NFC", text.casefold()).split())
 
 
-def is_identifier(column: pd.Series) -> bool:
-    """Categories that hardly repeat, such as people's names. They teach nothing, and would be stored."""
-    if is_numeric_dtype(column.dtype) or kind_of(column) != "category":
-        return False
-    counts = Counter(filter(None, map(label, column)))
-    distinct, rows = len(counts), counts.total()
-    return MIN_IDENTIFIERS <= distinct == rows or distinct > max(MAX_RARE_CATEGORIES, rows / 2)
-
-
-def _numbers(frame: pd.DataFrame, kinds: list[str]) -> Array:
+def numbers_of(frame: pd.DataFrame, kinds: list[str]) -> Array:
+    """Dates become days, and gaps NaN."""
     values = np.full(frame.shape, np.nan)
     plain = np.array([is_numeric_dtype(dtype) for dtype in frame.dtypes], bool)
     values[:, plain] = frame.iloc[:, plain].to_numpy(float, na_value=np.nan)
@@ -101,7 +93,7 @@ def _numbers(frame: pd.DataFrame, kinds: list[str]) -> Array:
 
 def _matrix(encoding: State, frame: pd.DataFrame) -> Array:
     numeric = [index for index, kind in enumerate(encoding["kinds"]) if kind != "category"]
-    numbers = _numbers(frame.iloc[:, numeric], [encoding["kinds"][index] for index in numeric])
+    numbers = numbers_of(frame.iloc[:, numeric], [encoding["kinds"][index] for index in numeric])
     missing = np.isnan(numbers)
     if "medians" not in encoding:
         encoding["medians"] = np.nanmedian(np.where(missing.all(axis=0), 0, numbers), axis=0)
@@ -116,10 +108,7 @@ def _matrix(encoding: State, frame: pd.DataFrame) -> Array:
 
 def fit_encoding(frame: pd.DataFrame, components: int | None = None) -> State:
     """A gap becomes the median and a flag. Columns are standardised, then reduced to `components` by PCA."""
-    kinds = [
-        "number" if is_numeric_dtype(dtype) else kind_of(frame.iloc[:, index])
-        for index, dtype in enumerate(frame.dtypes)
-    ]
+    kinds = [kind_of(frame.iloc[:, index]) for index in range(frame.shape[1])]
     categories = [
         [index, [level for level, _ in Counter(map(label, frame.iloc[:, index])).most_common(MAX_CATEGORIES)]]
         for index, kind in enumerate(kinds)

@@ -49,12 +49,23 @@ def fold_numbers(groups: Codes, folds: int, random: np.random.Generator) -> Code
 class Learner(BaseEstimator, ABC):
     """Gives a mean and a sigma from one modality's columns. The regressor calibrates the sigma."""
 
+    # The share of the held-out squared error that new rows are spared, as they get the mean of more models.
+    averaging_gain = 0.0
+
     @abstractmethod
     def fit_held_out(self, frame: pd.DataFrame, targets: Targets, random: np.random.Generator) -> Normal:
         """Fit, and predict each row from what was fitted without that row's group."""
 
     @abstractmethod
     def predict(self, frame: pd.DataFrame) -> Normal: ...
+
+    @abstractmethod
+    def held_out_mean(self, frame: pd.DataFrame, rows: Codes) -> Array:
+        """After fitting: for changed copies of these training rows, from what was fitted without them."""
+
+    def disagreement(self, frame: pd.DataFrame) -> Array:
+        """The part of sigma that more rows could remove. 0 if the learner cannot tell."""
+        return np.zeros(len(frame))
 
     @abstractmethod
     def state(self) -> State:
@@ -82,7 +93,7 @@ class CrossFitted(Learner):
     def fit_held_out(self, frame: pd.DataFrame, targets: Targets, random: np.random.Generator) -> Normal:
         require_number("folds", self.folds, 2, 100, whole=True)
         inputs, folds = self._inputs(frame), fold_numbers(targets.groups, self.folds, random)
-        held_out = np.empty((2, len(frame)))
+        self.folds_, held_out = folds, np.empty((2, len(frame)))
         self.models_: list[State] = []
         for fold in np.unique(folds):
             kept, left = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
@@ -93,6 +104,13 @@ class CrossFitted(Learner):
     def predict(self, frame: pd.DataFrame) -> Normal:
         inputs = self._inputs(frame)
         return Normal.mixture([self._predict_one(model, inputs) for model in self.models_])
+
+    def held_out_mean(self, frame: pd.DataFrame, rows: Codes) -> Array:
+        inputs, folds, mean = self._inputs(frame), self.folds_[rows], np.empty(len(rows))
+        for fold in np.unique(folds):
+            left = np.flatnonzero(folds == fold)
+            mean[left] = self._predict_one(self.models_[fold], inputs.take(left, axis=0)).mean
+        return mean
 
     def state(self) -> State:
         return {"models": self.models_}

@@ -1,8 +1,9 @@
 """A boosting model's file: safetensors, with one tensor of JSON that says what the others are."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError
@@ -11,15 +12,26 @@ from safetensors.numpy import load_file, save_file
 from lora_ens.boosting.catalogue import learner_class, name_of
 from lora_ens.boosting.committee import Committee
 from lora_ens.boosting.features import Scale
-from lora_ens.boosting.learner import Normal, State
+from lora_ens.boosting.inputs import TARGET
+from lora_ens.boosting.learner import Normal, State, Targets
+from lora_ens.boosting.residuals import Residuals
+from lora_ens.boosting.shift.shifts import Shifts
 from lora_ens.boosting.stage import Stage
 from lora_ens.data import replacing
 from lora_ens.data.model_hub import BOOSTING_MODEL
 from lora_ens.errors import LoraEnsError, first_line
 
-FORMAT_VERSION = 2
-READABLE_VERSIONS = (1, 2)  # 2 adds the scales, and the audio learner's sampling rate
+FORMAT_VERSION = 3
+# 2 adds the scales and the audio learner's sampling rate; 3, several targets, weights, shift and residuals.
+READABLE_VERSIONS = (1, 2, 3)
 _INDEX, _ARRAY = "index.json", "$array"
+
+
+class Fitted(NamedTuple):
+    committees: dict[str, Committee]  # by target
+    columns: list[Any]  # the training table's names
+    kinds: list[str]
+    scales: dict[str, Scale]
 
 
 def _saved_stage(stage: Stage) -> State:
@@ -28,26 +40,39 @@ def _saved_stage(stage: Stage) -> State:
         raise LoraEnsError(f"The learner {type(learner).__name__} cannot be saved without pickle.")
     settings = {key: value for key, value in learner.get_params(deep=False).items() if key != "estimator"}
     fitted = {"learner": name, "settings": settings, "state": learner.state()}
-    return vars(stage) | fitted
+    return vars(stage) | fitted | {"shifts": stage.shifts and asdict(stage.shifts)}
 
 
-def _stage(
-    name: str, columns: list[int], learner: str, settings: State, state: State, **arrays: Any
-) -> Stage:
-    if learner == "audio":
+def _stage(saved: State) -> Stage:
+    name, settings, state = saved["learner"], saved.pop("settings"), saved.pop("state")
+    if name == "audio":
         settings = {"sampling_rate": None} | settings  # as version 1 read recordings
-    restored = learner_class(learner)(**settings).restore(state)
-    return Stage(name, columns, restored, arrays["spread"], Normal(*arrays["held_out"]))
+    restored: State = {
+        "learner": learner_class(name)(**settings).restore(state),
+        "held_out": Normal(*saved["held_out"]),
+        "shifts": saved.get("shifts") and Shifts.from_saved(saved["shifts"]),
+    }
+    return Stage(**saved | restored)
 
 
-def save(
-    folder: Path,
-    settings: State,
-    committee: Committee,
-    columns: list[Any],
-    kinds: list[str],
-    scales: dict[str, Scale],
-) -> None:
+def _saved_committee(committee: Committee) -> State:
+    own, plain = committee.residuals, ("centre", "scale", "bounds", "caution")
+    return {
+        "stages": list(map(_saved_stage, committee.stages)),
+        "target": committee.targets._asdict() | {name: getattr(committee, name) for name in plain},
+        "residuals": own and [own.first, [[n, step, _saved_stage(stage)] for n, step, stage in own.later]],
+    }
+
+
+def _committee(saved: State, rule: Any) -> Committee:
+    rest, own = saved["target"], saved.get("residuals")
+    y = rest.pop("y")
+    targets = Targets(y, rest.pop("weights", np.ones(len(y))), rest.pop("groups"))
+    residuals = own and Residuals(own[0], [(n, step, _stage(stage)) for n, step, stage in own[1]])
+    return Committee(list(map(_stage, saved["stages"])), rule, targets, **rest, residuals=residuals)
+
+
+def save(folder: Path, settings: State, fitted: Fitted) -> None:
     arrays: dict[str, np.ndarray] = {}
 
     def set_aside(value: Any) -> Any:
@@ -60,24 +85,23 @@ def save(
         arrays[str(len(arrays))] = np.asarray(value, order="C")
         return {_ARRAY: str(len(arrays) - 1)}
 
-    seed = settings["random_state"]
+    seed, rule = settings["random_state"], next(iter(fitted.committees.values())).rule
     record = {
         "format_version": FORMAT_VERSION,
         "settings": {name: settings[name] for name in ("boosting", "groups")}
-        | {"fusion": committee.rule, "random_state": seed if isinstance(seed, int | np.integer) else None},
-        "columns": columns,
-        "kinds": kinds,
-        "scales": [[name, *scale] for name, scale in scales.items()],
-        "stages": [_saved_stage(stage) for stage in committee.stages],
-        "target": {name: getattr(committee, name) for name in ("y", "groups", "centre", "scale")},
+        | {"fusion": rule, "random_state": seed if isinstance(seed, int | np.integer) else None},
+        "columns": fitted.columns,
+        "kinds": fitted.kinds,
+        "scales": [[name, *scale] for name, scale in fitted.scales.items()],
+        "committees": [[name, _saved_committee(own)] for name, own in fitted.committees.items()],
     }
     index = np.frombuffer(json.dumps(record, default=set_aside).encode(), np.uint8)
     with replacing(folder / BOOSTING_MODEL) as partial:
         save_file(arrays | {_INDEX: index}, partial)
 
 
-def load(folder: Path) -> tuple[State, Committee, list[Any], list[str], dict[str, Scale]]:
-    """The regressor's settings, its committee, and the training table's column names, kinds and scales."""
+def load(folder: Path) -> tuple[State, Fitted]:
+    """The regressor's settings, and what it learned."""
     path = folder / BOOSTING_MODEL
     if not path.is_file():
         raise LoraEnsError(f"There is no {path}. Pass the folder that a boosting model was saved in.")
@@ -90,14 +114,15 @@ def load(folder: Path) -> tuple[State, Committee, list[Any], list[str], dict[str
             raise LoraEnsError(
                 f"{path} has format version {version!r}, not {FORMAT_VERSION}. Upgrade lora-ens."
             )
-        stages, columns = [_stage(**saved) for saved in record["stages"]], record["columns"]
+        saved, columns = record["committees"] if version > 2 else [(TARGET, record)], record["columns"]
+        committees = {name: _committee(own, record["settings"]["fusion"]) for name, own in saved}
+        stages = committees[saved[0][0]].stages
         settings = record["settings"] | {
             "modalities": {stage.name: [columns[index] for index in stage.columns] for stage in stages},
             "learners": {stage.name: stage.learner for stage in stages},
         }
-        committee = Committee(stages, settings["fusion"], **record["target"])
         scales = {name: Scale(*own) for name, *own in record.get("scales", ())}
-        return settings, committee, columns, record["kinds"], scales
+        return settings, Fitted(committees, columns, record["kinds"], scales)
     except LoraEnsError:
         raise
     except (OSError, SafetensorError, ValueError, LookupError, TypeError) as error:

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from lora_ens.cli.loading import Loading, is_boosting
-from lora_ens.cli.output import Output, prints
+from lora_ens.cli.output import Output, by_target, prints
 from lora_ens.data import Columns
 from lora_ens.errors import LoraEnsError
 from lora_ens.evaluation.folder import ROWS, page_files, require_room
-from lora_ens.settings import AnswerSettings, Settings, Spelling
+from lora_ens.settings import AnswerSettings, Settings, Spelling, as_list
 
 
 @dataclass(frozen=True)
@@ -19,14 +19,14 @@ class Eval(Settings):
     Args:
         model: The folder or Hub id of an ensemble or a boosting model.
         data: A table of labelled rows. Those that an ensemble was trained on are left out.
-        out: The folder for an ensemble's rows and report. Default: reports/ and the model's name.
-        target: For a boosting model, the column of true values.
+        out: The folder for the report. Default: reports/ and an ensemble's name; none for a boosting model.
+        target: For a boosting model, the column of true values, or several as "[a, b]".
     """
 
     model: str
     data: str
     out: str | None = None
-    target: str | None = None
+    target: str | list[str] | None = None
 
 
 def _language(
@@ -63,24 +63,32 @@ def _boosting(plan: Eval, spelling: Spelling, output: Output) -> None:
     from lora_ens.cli.regression import Regression
     from lora_ens.evaluation.regression.metrics import nll
 
-    job = Regression(plan.model, plan.data, spelling, plan.target)
-    frame = job.whole(totals=False).dropna(subset=plan.target)
-    if frame.empty:
-        raise LoraEnsError(f"No row of {plan.data} has a {plan.target}.")
-    y, forecast = frame[plan.target].to_numpy(float), job.model.forecast(frame)
-    low, high = job.model.interval_of(forecast, 0.9)
-    record = {
-        "rmse": ((y - forecast.fused.mean) ** 2).mean() ** 0.5,
-        "rmse_of_mean": ((y - job.model.committee_.centre) ** 2).mean() ** 0.5,
-        "nll": nll(y, *forecast.fused).mean(),
-        "coverage": ((low <= y) & (y <= high)).mean(),
-        "width": (high - low).mean(),
-    }
+    job = Regression(plan.model, plan.data, spelling, as_list(plan.target))
+    whole, checked, figures = job.whole(totals=False), {}, {}
+    for target, stored in job.stored_as.items():
+        if (frame := whole.dropna(subset=target)).empty:
+            raise LoraEnsError(f"No row of {plan.data} has a {target}.")
+        y, forecast = checked[target] = frame[target].to_numpy(float), job.model.forecast(frame, stored)
+        low, high = forecast.interval(0.9)
+        figures[target] = {
+            "examples": len(y),
+            "rmse": ((y - forecast.fused.mean) ** 2).mean() ** 0.5,
+            "rmse_of_mean": ((y - job.model.committees_[stored].centre) ** 2).mean() ** 0.5,
+            "nll": nll(y, *forecast.fused).mean(),
+            "coverage": ((low <= y) & (y <= high)).mean(),
+            "width": (high - low).mean(),
+        }
     sentence = (
-        "RMSE is {rmse:.4g}, and the training mean's is {rmse_of_mean:.4g}. NLL is {nll:.3f}. "
+        "RMSE of {name} is {rmse:.4g}, and the training mean's is {rmse_of_mean:.4g}. NLL is {nll:.3f}. "
         "The 90% intervals hold {coverage:.1%} of the targets, and are {width:.4g} wide on average."
     )
-    output.show({"examples": len(y), **record}, sentence.format(**record))
+    record, lines = by_target(figures), [sentence.format(name=name, **own) for name, own in figures.items()]
+    if plan.out:
+        from lora_ens.evaluation.regression.report import write_report
+
+        page = write_report(Path(plan.out), f"On {plan.data}.", checked, job.model.importances())
+        record, lines = record | {"report": str(page)}, [*lines, f"Report: {page}"]
+    output.show(record, *lines)
 
 
 def main(

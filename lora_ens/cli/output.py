@@ -42,3 +42,8 @@ def prints() -> bool:
 def harmless(text: str) -> str:
     """With control characters spelt out, so that a model's or a user's text cannot drive the terminal."""
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def by_target(figures: dict[str, dict[str, float]]) -> dict[str, Any]:
+    """An only target's figures, or several targets' by name."""
+    return {"targets": figures} if len(figures) > 1 else dict(*figures.values())

@@ -17,7 +17,7 @@ from lora_ens.cli.output import Output, prints
 from lora_ens.data import Columns, Example, open_table
 from lora_ens.data.files import LOCK, locked
 from lora_ens.data.progress import progress
-from lora_ens.data.tables.sheet import Row, Sheet, column_key
+from lora_ens.data.tables.sheet import Sheet, column_key
 from lora_ens.data.tables.writing import require_output, write_beside
 from lora_ens.errors import LoraEnsError
 from lora_ens.settings import AnswerSettings, Settings, Spelling
@@ -28,7 +28,7 @@ ROWS_AT_ONCE = 128  # for each process; sixteen times as many on a GPU
 ALWAYS = ["answer", "confidence", "abstain", "likelihood", "disagreement", "votes", "cut_off"]
 WHERE_GIVEN = ["novelty", "unfamiliar", "no_answer", "span", "excerpt", "choices"]
 SCORES, INTERVAL = ["likelihood", "disagreement"], ["prediction", "std", "low", "high"]
-_ADDED = re.compile("|".join([*ALWAYS, *INTERVAL, *WHERE_GIVEN, ".+_(mean|std|weight)"]))
+_ADDED = re.compile("|".join([*ALWAYS, *INTERVAL, *WHERE_GIVEN, "why_unfamiliar", ".+_(mean|std|weight)"]))
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,9 @@ def _is_output(path: Path, sheet: Sheet) -> bool:
     except LoraEnsError:
         return False
     names = [re.sub("^(model_)+", "", name) for name in found.columns]
+    targets = [name.removesuffix("prediction") for name in names if name.endswith("_prediction")]
+    of_several = {target + own: own for target in targets for own in INTERVAL if target + "std" in names}
+    names = [of_several.get(name, name) for name in names] if len(targets) > 1 else names
     for added in (SCORES, INTERVAL):
         if set(added) <= set(names):
             after = list(zip(found.columns, names))[names.index(added[0]) :]
@@ -145,20 +148,14 @@ def _regress(plan: Predict, spelling: Spelling) -> dict[str, Any]:
 
     job = Regression(plan.model, plan.data, spelling)
     _require_room(plan, job.sheet)
-    fields = [f"{name}_{part}" for name in job.modalities for part in ("mean", "std", "weight")]
-    names = [*INTERVAL, *fields * (len(job.modalities) > 1)]
-
-    def results() -> Iterator[Row]:
-        for frame in job.frames():
-            forecast = job.model.forecast(frame)
-            parts = (
-                own[:, n] for n in range(len(job.modalities)) for own in (*forecast.parts, forecast.weights)
-            )
-            columns = (*forecast.fused, *job.model.interval_of(forecast, plan.level), *parts)
-            yield from (dict(zip(names, values)) for values in zip(*(column.tolist() for column in columns)))
-
-    write_beside(Path(plan.out), job.sheet, names, results)
-    return {"rows": job.sheet.size}
+    # Held whole, as the writer may read the rows twice. It is a few numbers a row.
+    found = [job.model.assess(frame, plan.level) for frame in job.frames()]
+    names = list(found[0] if found else INTERVAL)
+    write_beside(
+        Path(plan.out), job.sheet, names, lambda: (row for own in found for row in own.to_dict("records"))
+    )
+    unfamiliar = sum(int(own["unfamiliar"].sum()) for own in found if "unfamiliar" in own)
+    return {"rows": job.sheet.size} | ({"unfamiliar": unfamiliar} if unfamiliar else {})
 
 
 def main(

@@ -1,6 +1,6 @@
 """A user's table, as the frames that a boosting model takes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -9,10 +9,10 @@ import pandas as pd
 
 from lora_ens.boosting.catalogue import suited_to
 from lora_ens.boosting.features import is_gap, size_of
-from lora_ens.boosting.regressor import TARGET, UncertaintyBoostingRegressor
+from lora_ens.boosting.regressor import UncertaintyBoostingRegressor
 from lora_ens.data import Need, Sheet, open_table
 from lora_ens.data.tables.values import Values, read_values
-from lora_ens.errors import LoraEnsError
+from lora_ens.errors import LoraEnsError, listed
 from lora_ens.settings import Spelling
 
 CELLS_AT_ONCE = 1_000_000
@@ -36,16 +36,19 @@ def values_of(
 class Regression:
     """A saved model, and a table that has its columns."""
 
-    def __init__(self, model: str, data: str, spelling: Spelling, target: str | None = None) -> None:
+    def __init__(self, model: str, data: str, spelling: Spelling, targets: Sequence[str] = ()) -> None:
         self.model, self.spelling = UncertaintyBoostingRegressor.from_pretrained(model), spelling
         if not hasattr(self.model, "feature_names_in_"):
             raise LoraEnsError(f"{model} was fitted on columns without names, so it cannot read a file.")
-        self.modalities = dict(self.model.modalities or {})
+        stored = list(self.model.committees_)
+        self.stored_as = dict(zip(targets, stored if len(stored) == 1 else targets))
+        if len(self.stored_as) < len(targets) or not {*self.stored_as.values()} <= {*stored}:
+            known = listed(stored) if len(stored) > 1 else "one target"
+            raise LoraEnsError(f"{model} predicts {known}, but --target names {listed(targets)}.")
         kinds = dict(zip(self.model.feature_names_in_, self.model.kinds_))
-        self.kinds = {name: kinds[name] for own in self.modalities.values() for name in own}
-        self.kinds |= {target: "number"} if target else {}
+        self.kinds = {name: kinds[name] for own in (self.model.modalities or {}).values() for name in own}
+        self.kinds |= dict.fromkeys(targets, "number")
         self.sheet = open_table(data, [Need([name]) for name in self.kinds], spelling.encoding)
-        self.target = target
 
     def whole(self, *, totals: bool = True) -> pd.DataFrame:
         return self._as_trained(values_of(self.sheet, self.kinds, self.spelling, totals=totals))
@@ -62,7 +65,7 @@ class Regression:
         """5% is 0.05, unless training had the column as plain numbers such as 5."""
         frame, percent = values.frame, set(values.percent)
         for name in self.kinds:
-            scale = self.model.scales_.get(TARGET if name == self.target else name)
+            scale = self.model.scales_.get(self.stored_as.get(name, name))
             if not (scale and (scale.percent or name in percent)):  # format version 1 has none: 5% stays 5
                 continue
             if name in percent and (scale.percent or scale.size <= 1):

@@ -45,7 +45,7 @@ def main(
     spelling: Spelling,
     output: Output,
 ) -> None:
-    """Pick the rows that the model is least sure of, without near-duplicates."""
+    """Pick the rows most worth labelling, without near-duplicates."""
     out = Path(plan.out)
     if is_boosting(plan.model):
         from lora_ens.cli.regression import Regression

@@ -14,9 +14,8 @@ from lora_ens.confidence import Array
 
 RANK = 128  # principal axes with a variance of their own; the other directions share one
 UNFAMILIAR_SHARE = 0.005  # of familiar inputs
-NORMAL_TAIL = (
-    0.003  # few inputs show little of the tail, so the limit is at least a normal one's for this share
-)
+# Few inputs show little of the tail, so the limit is at least a normal distribution's for this share.
+NORMAL_TAIL = 0.003
 QUANTILES = 201
 FADE_FROM = 0.9  # the quantile past which confidence falls, to a half at the limit
 
@@ -38,7 +37,7 @@ def _statistics(values: NDArray[Any]) -> dict[str, NDArray[Any]]:
     centred = (values - mean) / scale
     _, singular, axes = np.linalg.svd(centred, full_matrices=False)
     (count, size), variances = centred.shape, singular**2 / len(centred)
-    rank, shrinkage = min(RANK, count // 4, size // 2), max(0.01, ledoit_wolf_shrinkage(centred))
+    rank, shrinkage = min(RANK, count // 4, size - 1), max(0.01, ledoit_wolf_shrinkage(centred))
     own = np.append(variances[:rank], variances[rank:].sum() / (size - rank))
     shrunk = (1 - shrinkage) * own + shrinkage * variances.sum() / size + 1e-12
     return {
@@ -120,11 +119,19 @@ class Novelty:
         limit = max(self.least_limit, _limit(self.reference))
         return min(float(np.quantile(self.reference, FADE_FROM)), limit - 0.1), limit
 
+    @property
+    def limit(self) -> float:
+        """The distance past which an input is unfamiliar."""
+        return self._range[1]
+
+    def shares(self, distances: Any) -> Array:
+        """Of the reference inputs that lay nearer."""
+        return np.interp(distances, self.reference, np.linspace(0, 1, len(self.reference)))
+
     def familiarity(self, distance: float) -> Familiarity:
         start, limit = self._range
-        share = np.interp(distance, self.reference, np.linspace(0, 1, len(self.reference)))
         past = max(0.0, distance - start) / (limit - start)
-        return Familiarity(float(share), distance > limit, 0.5**past**3)
+        return Familiarity(float(self.shares(distance)), distance > limit, 0.5**past**3)
 
 
 def _limit(distances: Any) -> float:

@@ -147,7 +147,7 @@ def test_a_damaged_or_newer_file_is_refused(tmp_path):
     Regressor(learners=Forest(20)).fit(*numbers(30, 0)).save_pretrained(tmp_path)
     path = tmp_path / "boosting.safetensors"
     arrays = load_file(path)
-    newer = arrays["index.json"].tobytes().replace(b'"format_version": 2', b'"format_version": 9')
+    newer = arrays["index.json"].tobytes().replace(b'"format_version": 3', b'"format_version": 9')
     wild = {name: own + 10**6 if own.dtype == np.int32 else own for name, own in arrays.items()}
     for content, message in (
         (arrays | {"index.json": np.frombuffer(newer, np.uint8)}, "version 9"),

@@ -3,7 +3,6 @@
 import gc
 import json
 import re
-import shlex
 import shutil
 import sys
 import tracemalloc
@@ -20,21 +19,6 @@ from tiny import QUESTIONS, labelled, random_ensemble, snapshot
 from lora_ens import LoraEnsemble, LoraEnsError, UncertaintyBoostingRegressor
 from lora_ens.cli import COMMANDS, main, predict
 from lora_ens.cli.journal import Journal
-
-
-@pytest.fixture
-def cli(tmp_path, monkeypatch, capsys, trained):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(trained, "qa")
-    pd.DataFrame(labelled(1000, 1300)).rename_axis("id").to_csv("qa.csv")
-
-    def run(line):
-        capsys.readouterr()
-        main(shlex.split(line))
-        printed = capsys.readouterr().out
-        return json.loads(printed) if "--json" in line else printed
-
-    return run
 
 
 def test_from_a_table_to_abstention(cli, llama):

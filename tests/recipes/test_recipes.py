@@ -162,7 +162,7 @@ def test_a_local_copy_is_recorded_under_its_name_on_the_hub(train, tmp_path):
     flags = ["--data", write_squad(tmp_path / "data"), "--calibration_size", 0]
     with pytest.raises(SystemExit, match="no training article '2008"):
         train("squad-shipped", *flags)
-    with pytest.raises(SystemExit, match="no unanswerable questions of SQuAD 2.0 on 'Spectre"):
+    with pytest.raises(SystemExit, match=r"no unanswerable questions of SQuAD 2\.0 on 'Spectre"):
         train("squad-shipped", *flags, "--articles", "[t1]")
     train("squad-shipped", *flags, "--articles", "[t1]", "--v2_articles", "[]")
     source = json.loads(Path("adapters/squad/ensemble.json").read_text())["source"]
@@ -197,7 +197,7 @@ def test_a_lever_leaves_the_precision_to_its_preset():
 
 
 def test_the_regression_experiments(recipe, gpt2, monkeypatch):
-    monkeypatch.setattr(peers, "_peers", lambda *_: {})
+    monkeypatch.setattr(peers, "_peers", lambda *_: [])
     numbers = np.random.default_rng(0).normal(size=(40, 2))
     pd.DataFrame({"acid": numbers[:, 0], "quality": numbers.sum(axis=1)}).to_csv(
         "winequality-red.csv", index=False

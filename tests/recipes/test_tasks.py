@@ -133,7 +133,9 @@ def test_squad_is_the_same_plain_gzipped_and_from_the_hub(tmp_path, monkeypatch)
         path.with_suffix(".json.gz").write_bytes(gzip.compress(path.read_bytes()))
         path.unlink()
     monkeypatch.setattr(huggingface_hub, "dataset_info", lambda *_, **__: None)
-    monkeypatch.setattr(datasets, "load_dataset", dict.fromkeys(["rajpurkar/squad", "rajpurkar/squad_v2"], splits).get)
+    monkeypatch.setattr(
+        datasets, "load_dataset", dict.fromkeys(["rajpurkar/squad", "rajpurkar/squad_v2"], splits).get
+    )
     assert plain == load_task(Source("squad", str(tmp_path))) == load_task(Source("squad"))
 
 

@@ -1,31 +1,23 @@
 """A random forest that draws whole groups, so that its out-of-bag predictions are honest."""
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 import pandas as pd
-from joblib import cpu_count
 from scipy.special import erfcx
-from sklearn import config_context
-from sklearn.tree import DecisionTreeRegressor
-from sklearn.tree._tree import NODE_DTYPE, Tree
 
 from lora_ens.boosting.features import encode, fit_encoding
-from lora_ens.boosting.learner import Learner, Normal, State, Targets
+from lora_ens.boosting.learner import Codes, Learner, Normal, State, Targets
+from lora_ens.boosting.trees import Tree, each, grow, packed, unpacked
 from lora_ens.confidence import Array
 from lora_ens.settings import require_number, require_one_of
-
-T = TypeVar("T")
 
 STYLES: dict[str, dict] = {"classic": {}, "narrow": {"max_features": 0.34}, "random": {"splitter": "random"}}
 TRIAL_TREES = 20
 MAX_LEAVES = 8192  # about: on large tables leaves hold more rows, so that a tree's size stays bounded
 ROWS_AT_ONCE = 16384
-ROWS_WORTH_THREADS = 256
-_FIELDS = {"left_child": "i4", "right_child": "i4", "feature": "i4", "threshold": "f8", "impurity": "f4"}
 
 
 @dataclass(eq=False, repr=False)
@@ -57,26 +49,30 @@ class Forest(Learner):
             draw[:] = np.bincount(draw, minlength=len(names))
         seeds = random.integers(2**31, size=self.trees)
 
-        def grow(style: str, numbers: range) -> list[Tree]:
+        def grown(style: str, numbers: range) -> list[Tree]:
+            settings = STYLES[style] | {"min_samples_leaf": 1 + len(x) // MAX_LEAVES}
+
             def one(number: int) -> Tree:
-                tree = DecisionTreeRegressor(
-                    min_samples_leaf=1 + len(x) // MAX_LEAVES, random_state=seeds[number], **STYLES[style]
-                )
-                weights = draws[number, groups] * targets.weights
-                with config_context(skip_parameter_validation=True):
-                    return tree.fit(x, targets.y, weights, check_input=False).tree_
+                return grow(x, targets.y, draws[number, groups] * targets.weights, seeds[number], **settings)
 
-            return _each(one, numbers, len(x))
+            return each(one, numbers, len(x))
 
-        trials = {style: grow(style, range(TRIAL_TREES)) for style in STYLES if self.style in ("auto", style)}
-        unseen = draws[:TRIAL_TREES, groups] == 0
+        trials = {
+            style: grown(style, range(TRIAL_TREES)) for style in STYLES if self.style in ("auto", style)
+        }
+        self.unseen_ = (draws == 0)[:, groups]
+        unseen = self.unseen_[:TRIAL_TREES]
         style = min(trials, key=lambda style: _error_of_many(trials[style], x, targets.y, unseen))
-        self.trees_ = trials[style] + grow(style, range(TRIAL_TREES, self.trees))
+        self.trees_ = trials[style] + grown(style, range(TRIAL_TREES, self.trees))
         self.groups_, self.overlap_ = len(names), np.zeros((0, 0))
         if self.sigma == "jackknife":
             centred = (draws - draws.mean(axis=0)).astype(np.float32)
             self.overlap_ = centred @ centred.T
-        return self._predict(x, lambda rows: draws[:, groups[rows]] == 0)
+        return self._predict(x, lambda rows: self.unseen_[:, rows])
+
+    def held_out_mean(self, frame: pd.DataFrame, rows: Codes) -> Array:
+        x = encode(self.encoding_, frame).astype(np.float32)
+        return self._predict(x, lambda part: self.unseen_[:, rows[part]]).mean
 
     def predict(self, frame: pd.DataFrame) -> Normal:
         return self._predict(encode(self.encoding_, frame).astype(np.float32), None)
@@ -98,7 +94,7 @@ class Forest(Learner):
             leaves = tree.apply(x[rows])
             values[number, rows], within[number, rows] = tree.value[leaves, 0, 0], tree.impurity[leaves]
 
-        _each(look_up, range(len(self.trees_)), len(x))
+        each(look_up, range(len(self.trees_)), len(x))
         trees = np.where(counted.any(axis=0), counted.sum(axis=0), np.nan)
         mean = values.sum(axis=0) / trees
         deviations = (values - mean) * counted
@@ -112,32 +108,14 @@ class Forest(Learner):
         return np.stack([mean, np.sqrt(variance)])
 
     def state(self) -> State:
-        nodes = np.concatenate([tree.__getstate__()["nodes"] for tree in self.trees_])
-        return {
-            "encoding": self.encoding_,
-            "groups": self.groups_,
-            "overlap": self.overlap_,
-            "sizes": np.array([tree.node_count for tree in self.trees_]),
-            "value": np.concatenate([tree.value.ravel() for tree in self.trees_]),
-            **{name: nodes[name].astype(dtype) for name, dtype in _FIELDS.items()},
-        }
+        return {"encoding": self.encoding_, "groups": self.groups_, "overlap": self.overlap_} | packed(
+            self.trees_
+        )
 
     def restore(self, state: State) -> Self:
         self.encoding_, self.groups_, self.overlap_ = state["encoding"], state["groups"], state["overlap"]
-        nodes = np.zeros(len(state["value"]), NODE_DTYPE)
-        for name in _FIELDS:
-            nodes[name] = state[name]
-        ends = state["sizes"].cumsum()[:-1]
-        parts = zip(np.split(nodes, ends), np.split(state["value"], ends))
-        self.trees_ = [_tree(own, values, len(self.encoding_["centre"])) for own, values in parts]
+        self.trees_ = unpacked(state, len(self.encoding_["centre"]))
         return self
-
-
-def _each(job: Callable[[int], T], items: Iterable[int], rows: int) -> list[T]:
-    if rows < ROWS_WORTH_THREADS:
-        return list(map(job, items))
-    with ThreadPoolExecutor(cpu_count()) as pool:
-        return list(pool.map(job, items))
 
 
 def _error_of_many(trees: list[Tree], x: np.ndarray, y: Array, unseen: np.ndarray) -> float:
@@ -151,22 +129,3 @@ def _positive(estimate: Array, error: Array) -> Array:
     """With a few hundred trees, the debiased jackknife is often negative. This is the mean of its normal
     error distribution over positive values only."""
     return (estimate + error * np.sqrt(2 / np.pi) / erfcx(-estimate / (error * np.sqrt(2) + 1e-300))).clip(0)
-
-
-def _tree(nodes: np.ndarray, values: Array, features: int) -> Tree:
-    # scikit-learn follows these numbers unchecked, so a damaged file could crash the process.
-    inner = np.flatnonzero(nodes["left_child"] != -1)
-    children, feature = (
-        np.stack([nodes["left_child"], nodes["right_child"]])[:, inner],
-        nodes["feature"][inner],
-    )
-    if (
-        not len(nodes)
-        or ((children <= inner) | (children >= len(nodes)) | (feature < 0) | (feature >= features)).any()
-    ):
-        raise ValueError("a tree's nodes do not form a tree")
-    tree = Tree(features, np.ones(1, np.intp), 1)
-    tree.__setstate__(
-        {"max_depth": 0, "node_count": len(nodes), "nodes": nodes, "values": values[:, None, None]}
-    )
-    return tree

@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.linear_model import Ridge
 from torch import Tensor
 
 from lora_ens.boosting.features import is_gap
 from lora_ens.boosting.learner import CrossFitted, Normal, State, Targets, fold_numbers
 from lora_ens.boosting.learners.embedding import Embedder, embedder_for
 from lora_ens.boosting.learners.networks import MIN_SIGMA, mean_and_sigma, negative_log_likelihood
-from lora_ens.confidence import Array
+from lora_ens.boosting.ridge import fit_ridge
 from lora_ens.data.progress import progress
 from lora_ens.engine.batching import pack
 from lora_ens.engine.member import Member
@@ -45,10 +44,10 @@ class TextHead(CrossFitted):
         vectors = self._embedder.vectors(list(inputs))
         centre, spread = vectors.mean(axis=0), vectors.std(axis=0) + 1e-3
         x, folds = (vectors - centre) / spread, fold_numbers(targets.groups, PENALTY_FOLDS, random)
-        mean, errors = _ridge(x, targets.y, targets.weights, folds)
+        mean, errors = fit_ridge(x, targets.y, targets.weights, folds, PENALTIES)
         # The inverse of softplus, at the sigma that an error of this size suggests, drawn towards the usual.
         sizes = (np.abs(errors) + np.abs(errors).mean()) * np.sqrt(np.pi / 8) + MIN_SIGMA
-        sigma, _ = _ridge(x, sizes + np.log(-np.expm1(-sizes)), targets.weights, folds)
+        sigma, _ = fit_ridge(x, sizes + np.log(-np.expm1(-sizes)), targets.weights, folds, PENALTIES)
         backbone = self._embedder.backbone
         self.backbone = backbone.name  # a local folder must be found from any working directory
         head = np.column_stack([mean, sigma]).astype(np.float32)
@@ -120,15 +119,3 @@ def _apply(model: State, head: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]
     """`head` is [hidden + 1, 2], with the bias last."""
     x = (vectors - vectors.new_tensor(model["centre"])) / vectors.new_tensor(model["spread"])
     return mean_and_sigma(x @ head[:-1] + head[-1])
-
-
-def _ridge(x: Array, y: Array, weights: Array, folds: np.ndarray) -> tuple[Array, Array]:
-    """Coefficients, bias last, at the penalty that does best on the folds; and its errors there."""
-    errors = np.tile((y - y.mean())[:, None], len(PENALTIES))
-    for fold in np.unique(folds) if folds.max() else ():
-        left = folds == fold
-        each = Ridge(PENALTIES).fit(x[~left], np.tile(y[~left, None], len(PENALTIES)), weights[~left])
-        errors[left] = y[left, None] - each.predict(x[left])
-    best = len(PENALTIES) - 1 - int((weights @ errors**2)[::-1].argmin())
-    ridge = Ridge(PENALTIES[best]).fit(x, y, weights)
-    return np.append(ridge.coef_, ridge.intercept_), errors[:, best]

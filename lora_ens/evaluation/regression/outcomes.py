@@ -1,16 +1,19 @@
 """What each method predicted for one split's test rows."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy.stats import norm
 
-from lora_ens.boosting.committee import Committee, Forecast
+from lora_ens.boosting.committee import Committee
+from lora_ens.boosting.forecast import Forecast
+from lora_ens.boosting.inputs import TARGET
 from lora_ens.boosting.learner import Normal
 from lora_ens.boosting.regressor import UncertaintyBoostingRegressor
+from lora_ens.boosting.shift.shifts import Shift
 from lora_ens.confidence import Array
 
 LEVEL = 0.9
@@ -19,6 +22,7 @@ LEVEL = 0.9
 class Method:
     MEAN, UNBOOSTED, DEFAULT = "Training mean", "Unboosted mean", "lora-ens default"
     VANILLA, UA, UA_WEIGHTED = "Vanilla ensemble", "UA ensemble", "UA ensemble (weighted)"
+    FUSED = "Unboosted, learned fusion"
 
 
 METHODS = {  # boosting, fusion
@@ -26,8 +30,9 @@ METHODS = {  # boosting, fusion
     Method.VANILLA: ("loss", "mean"),
     Method.UA: ("uncertainty", "mean"),
     Method.UA_WEIGHTED: ("uncertainty", "inverse_sigma"),
-    "Unboosted, learned fusion": ("none", "learned"),
-    Method.DEFAULT: ("uncertainty", "learned"),
+    "UA ensemble, learned fusion": ("uncertainty", "learned"),
+    Method.FUSED: ("none", "learned"),
+    Method.DEFAULT: ("auto", "learned"),
 }
 
 
@@ -95,27 +100,47 @@ def gather(by_split: Iterable[Mapping[str, Outcome]]) -> Results:
     return results
 
 
-def fused_again(committee: Committee, parts: Normal, rule: Any, stages: slice = slice(None)) -> Forecast:
-    """From the same learners under another rule, or from only some of them."""
-    own = committee.stages[stages]
-    other = Committee(own, rule, committee.y, committee.groups, committee.centre, committee.scale)
-    return other.fuse(Normal(parts.mean[:, stages], parts.sigma[:, stages]))
+class Passed(NamedTuple):
+    """A committee's learners, run once over some rows."""
+
+    committee: Committee
+    parts: Normal
+    shifts: list[Shift]
+
+    @classmethod
+    def of(cls, model: UncertaintyBoostingRegressor, frame: pd.DataFrame, target: str = TARGET) -> "Passed":
+        committee, frame = model.committees_[target], frame[model.feature_names_in_]
+        return cls(committee, committee.parts(frame), [stage.shift(frame) for stage in committee.stages])
+
+    def whole(self) -> Forecast:
+        return self.committee.fuse(self.parts, self.shifts)
+
+    def fused(self, rule: Any, stages: slice = slice(None)) -> Forecast:
+        """Without boosting on residuals: under another rule, or from only some modalities."""
+        other = replace(self.committee, stages=self.committee.stages[stages], rule=rule, residuals=None)
+        parts = Normal(*(values[:, : len(self.shifts)][:, stages] for values in self.parts))
+        return other.fuse(parts, self.shifts[stages])
+
+
+def outcomes_of(split: Split, fits: Mapping[str, Passed], methods: Iterable[str]) -> dict[str, Outcome]:
+    """The training mean, each modality alone, and `methods`. Under "auto", the stages are also unboosted."""
+    plain, outcomes = fits["auto"], {Method.MEAN: split.training_mean()}
+    names = [stage.name for stage in plain.committee.stages]
+    for index, name in enumerate(names):
+        outcomes[name.capitalize()] = split.of_forecast(plain.fused("mean", slice(index, index + 1)))
+    for name in methods:
+        boosting, rule = METHODS[name]
+        forecast = plain.whole() if boosting == "auto" else fits.get(boosting, plain).fused(rule)
+        outcomes[name] = split.of_forecast(forecast, names)
+    return outcomes
 
 
 def our_methods(
-    split: Split, modalities: Mapping[str, Any], methods: Iterable[str], learners: Any = None
+    split: Split, modalities: Mapping[str, Any], methods: Collection[str], learners: Any = None
 ) -> dict[str, Outcome]:
-    """The training mean, each modality alone, and `methods`. Those that boost alike share one fit."""
-    fits: dict[str, tuple[Committee, Normal]] = {}
-    for boosting in dict.fromkeys(["none", *(METHODS[name][0] for name in methods)]):
-        model = split.fitted(modalities, boosting=boosting, learners=learners)
-        fits[boosting] = model.committee_, model.committee_.parts(split.test[model.feature_names_in_])
-    outcomes = {Method.MEAN: split.training_mean()}
-    for index, name in enumerate(modalities):
-        outcomes[name.capitalize()] = split.of_forecast(
-            fused_again(*fits["none"], "mean", slice(index, index + 1))
-        )
-    for name in methods:
-        boosting, rule = METHODS[name]
-        outcomes[name] = split.of_forecast(fused_again(*fits[boosting], rule), list(modalities))
-    return outcomes
+    """Methods that boost alike share one fit."""
+    fits = {
+        boosting: Passed.of(split.fitted(modalities, boosting=boosting, learners=learners), split.test)
+        for boosting in {"auto", *(METHODS[name][0] for name in methods)} - {"none"}
+    }
+    return outcomes_of(split, fits, methods)

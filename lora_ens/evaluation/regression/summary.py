@@ -36,11 +36,11 @@ def scores(title: str, note: str, results: Results, control: str) -> Table:
         rows.append(
             [
                 name,
-                f"{rmse[name][0]:.3f}",
+                f"{rmse[name][0]:#.4g}",
                 Estimate.of(rmse[name] - rmse[control]),
                 *(f"{score(*normal).mean():.3f}" for score in (nll, crps)),
                 f"{np.mean((o.low <= o.y) & (o.y <= o.high)):.1%}",
-                f"{np.mean(o.high - o.low):.2f}",
+                f"{np.mean(o.high - o.low):#.3g}",
                 " / ".join(f"{100 * within(*normal, k).mean():.0f}" for k in SIGMAS),
                 *[f"{np.median(seconds):.2f} s" if seconds else ""] * timed,
             ]
@@ -87,9 +87,9 @@ def authors_intervals(title: str, results: Results) -> Table:
     return Table(title, note, ["method", "modality", "MPIW", *(f"PICP, {k} sigma" for k in SIGMAS)], rows)
 
 
-def _panels(titles: Sequence[str]) -> tuple[Figure, list]:
+def panels_for(titles: Sequence[str], sharex: bool = True) -> tuple[Figure, list]:
     figure = Figure(figsize=(4.6 * len(titles), 3.8), layout="constrained")
-    panels = list(figure.subplots(1, len(titles), squeeze=False, sharex=True)[0])
+    panels = list(figure.subplots(1, len(titles), squeeze=False, sharex=sharex)[0])
     for axes, title in zip(panels, titles):
         axes.set_title(title)
         axes.spines[["top", "right"]].set_visible(False)
@@ -97,7 +97,7 @@ def _panels(titles: Sequence[str]) -> tuple[Figure, list]:
 
 
 def calibration_figure(columns: Mapping[str, Results]) -> Figure:
-    figure, panels = _panels(list(columns))
+    figure, panels = panels_for(list(columns))
     levels = np.linspace(0, 1, 21)
     for axes, results in zip(panels, columns.values()):
         axes.plot([0, 1], [0, 1], color="black", linewidth=0.6, linestyle=":")
@@ -111,7 +111,7 @@ def calibration_figure(columns: Mapping[str, Results]) -> Figure:
 
 def entropy_figure(results: Results, methods: Sequence[str] = (Method.VANILLA, Method.UA)) -> Figure:
     """The density of each modality's predictive entropy."""
-    figure, panels = _panels(methods)
+    figure, panels = panels_for(methods)
     for axes, name in zip(panels, methods):
         for modality, sigma in Outcome.pooled(results[name]).sigmas.items():
             values = entropy(sigma[sigma > 0])

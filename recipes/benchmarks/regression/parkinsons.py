@@ -102,16 +102,24 @@ def authors_methods(split: Split) -> dict[str, Outcome]:
     }
 
 
+def _ours(split: Split) -> dict[str, Outcome]:
+    """Every method on forests, as in the paper, and the learned fusions on the default learner."""
+    methods, forests = (Method.FUSED, Method.DEFAULT), our_methods(split, MODALITIES, METHODS, "forest")
+    forests["Boosted on residuals"], stacks = (
+        forests.pop(Method.DEFAULT),
+        our_methods(split, MODALITIES, methods),
+    )
+    return forests | {"Stack, unboosted": stacks[Method.FUSED], Method.DEFAULT: stacks[Method.DEFAULT]}
+
+
 def run(data: str | None, seeds: int | None, folder: Path) -> Path:
-    frame, seeds = load(data), seeds or 3
+    frame, seeds = load(data), seeds or 1
     protocols = {"by row": None, "by subject": SUBJECT}
     authors: dict[str, Results] = {}
     ours: dict[str, Results] = {}
     for label, group in protocols.items():
         authors[label] = gather(map(authors_methods, _splits(frame, group, 1)))
-        ours[label] = gather(
-            our_methods(split, MODALITIES, METHODS) for split in _splits(frame, group, seeds)
-        )
+        ours[label] = gather(map(_ours, _splits(frame, group, seeds)))
     tables = [
         summary.beside_paper("Table IV: the authors' protocol", "Five folds.", authors, PAPER),
         *(summary.authors_intervals(f"Table V, {label}", own) for label, own in authors.items()),
@@ -120,9 +128,7 @@ def run(data: str | None, seeds: int | None, folder: Path) -> Path:
             for label, own in authors.items()
         ),
         *(
-            summary.scores(
-                f"lora-ens, {label}", f"Five folds under each of {seeds} seeds.", own, Method.UNBOOSTED
-            )
+            summary.scores(f"lora-ens, {label}", f"Five folds; seeds: {seeds}.", own, Method.UNBOOSTED)
             for label, own in ours.items()
         ),
     ]

@@ -100,7 +100,7 @@ class Job:
 
         return predict
 
-    def run(self) -> None:
+    def run(self, peers: list[str] | None) -> None:
         results = {}
         fits: dict[str, Callable[[], Predict]] = {
             "NGBoost": partial(self.ngboost, False),
@@ -109,9 +109,9 @@ class Job:
             "CatBoost, stopped early": partial(self.catboost, True),
             "MAPIE, random forest": self.mapie,
         }
-        for name, fit in fits.items():
+        for name in fits if peers is None else peers:
             began = time.perf_counter()
-            predict = fit()
+            predict = fits[name]()
             seconds = time.perf_counter() - began
             mean, sigma = predict()
             interval = vars(self).pop(
@@ -126,4 +126,6 @@ class Job:
 
 
 if __name__ == "__main__":
-    Job(**json.loads(sys.argv[1])).run()
+    for job in json.loads(sys.argv[1]):
+        peers = job.pop("peers")
+        Job(**job).run(peers)

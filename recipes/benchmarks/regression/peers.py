@@ -4,29 +4,30 @@ import json
 import logging
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-from sklearn.model_selection import KFold
+from sklearn.model_selection import ShuffleSplit
 
 from lora_ens.boosting.learner import Normal, fold_numbers
 from lora_ens.data import stream
 from lora_ens.data.tables.values import read_frame
 from lora_ens.errors import LoraEnsError
 from lora_ens.evaluation.regression import summary
-from lora_ens.evaluation.regression.outcomes import LEVEL, Method, Outcome, Split, fused_again, gather
+from lora_ens.evaluation.regression.outcomes import LEVEL, Method, Outcome, Passed, Split, gather
 from lora_ens.evaluation.table import Table
 from lora_ens.settings import Settings
 
 logger = logging.getLogger("lora_ens.recipes")
 
 FOLDS = 5
-NUMERIC = {"concrete": ("concrete*.csv*", "Age (day)"), "wine": ("winequality-red.csv*", "quality")}
-REVIEWS = "*clothing*.csv*"
+UCI = ("concrete", "energy", "wine", "naval", "power", "protein")
+FILES = {"wine": "winequality-red.csv*", "reviews": "*clothing*.csv*"}  # the others start with their names
+TEST_SHARE, LARGE = 0.1, 5000  # rows
 REVIEW_TEXT = ["Title", "Review Text"]
 REVIEW_TABLE = ["Age", "Positive Feedback Count", "Division Name", "Department Name", "Class Name"]
 REVIEW_TARGET, REVIEW_GROUP = "Rating", "Clothing ID"
@@ -37,93 +38,99 @@ class PeerRun(Settings):
     """Which regressions to compare.
 
     Args:
-        tables: Any of concrete, wine and reviews.
+        tables: Any of concrete, energy, wine, naval, power, protein and reviews. A table's target is last.
+        splits: Random 90/10 splits of each table.
+        large_splits: The same, of one with over 5,000 rows.
+        peers: Which to run. Default: all.
         reviews: How many of the reviews to use.
         peers_python: The interpreter of an environment with NGBoost, CatBoost and MAPIE.
     """
 
-    tables: tuple[Literal["concrete", "wine", "reviews"], ...] = ("concrete", "wine", "reviews")
+    tables: tuple[str, ...] = (*UCI, "reviews")
+    splits: int = 20
+    large_splits: int = 5
+    peers: tuple[str, ...] | None = None
     reviews: int = 3000
     peers_python: str = ".venv-peers/bin/python"
 
 
-def _peers(python: str, split: Split, texts: list[str]) -> dict[str, Outcome]:
-    with TemporaryDirectory() as folder:
-        for name, frame in (("train", split.train), ("test", split.test.drop(columns=split.target))):
-            frame.to_csv(Path(folder, f"{name}.csv"), index=False)
-        job = {"folder": folder, "target": split.target, "group": split.group, "texts": texts, "level": LEVEL}
+def _peers(run: PeerRun, splits: Sequence[Split], texts: list[str]) -> list[dict[str, Outcome]]:
+    with TemporaryDirectory() as top:
+        jobs: list[dict[str, Any]] = []
+        for number, split in enumerate(splits):
+            (folder := Path(top, str(number))).mkdir()
+            for name, frame in (("train", split.train), ("test", split.test.drop(columns=split.target))):
+                frame.to_csv(folder / f"{name}.csv", index=False)
+            jobs.append({"folder": str(folder), "target": split.target, "group": split.group})
+        shared = {"texts": texts, "level": LEVEL, "peers": run.peers}
+        script = Path(__file__).with_name("peer_models.py")
         subprocess.run(
-            [python, "-P", Path(__file__).with_name("peer_models.py"), json.dumps(job)], check=True
+            [run.peers_python, "-P", script, json.dumps([job | shared for job in jobs])], check=True
         )
-        results = json.loads(Path(folder, "results.json").read_bytes())
-    return {
-        name: split.outcome(
-            Normal(*np.array(own["normal"])), tuple(np.array(own["interval"])), seconds=own["seconds"]
-        )
-        for name, own in results.items()
-    }
+        results = [json.loads(Path(job["folder"], "results.json").read_bytes()) for job in jobs]
+    return [
+        {
+            name: split.outcome(
+                Normal(*np.array(own["normal"])), tuple(np.array(own["interval"])), seconds=own["seconds"]
+            )
+            for name, own in found.items()
+        }
+        for split, found in zip(splits, results)
+    ]
 
 
-def _ours(split: Split, modalities: Any = None, learners: Any = None) -> Callable[..., Outcome]:
-    """Fit once. The result gives the outcome under any rule, from all modalities or from some."""
+def _ours(split: Split, modalities: Any = None, learners: Any = None) -> tuple[Passed, Outcome]:
     began = time.perf_counter()
     model = split.fitted(modalities, learners=learners)
-    seconds = time.perf_counter() - began
-    parts = model.committee_.parts(split.test[model.feature_names_in_])
-
-    def outcome(rule: str = "learned", stages: slice | None = None) -> Outcome:
-        forecast = fused_again(model.committee_, parts, rule, stages or slice(None))
-        return split.of_forecast(forecast, seconds=None if stages else seconds)
-
-    return outcome
+    seconds, passed = time.perf_counter() - began, Passed.of(model, split.test)
+    return passed, split.of_forecast(passed.whole(), seconds=seconds)
 
 
-def _numeric(name: str, path: Path, column: str, python: str) -> Table:
-    frame = read_frame(path, {column: "number"}, others=True)
-
-    def outcomes(rows: tuple[np.ndarray, np.ndarray]) -> dict[str, Outcome]:
-        split = Split(frame.iloc[rows[0]], frame.iloc[rows[1]], frame.columns[-1], None, 0)
-        ours = _ours(split)
-        return {
-            Method.MEAN: split.training_mean(),
-            Method.UNBOOSTED: ours("mean"),
-            Method.DEFAULT: ours(),
-        } | _peers(python, split, [])
-
-    results = gather(map(outcomes, KFold(FOLDS, shuffle=True, random_state=0).split(frame)))
-    return summary.scores(
-        f"{name}: {len(frame):,} rows", "Five folds; all columns as one modality.", results, Method.DEFAULT
+def _numeric(name: str, path: Path, run: PeerRun) -> Table:
+    frame = read_frame(path, {}, others=True)
+    count = run.large_splits if len(frame) > LARGE else run.splits
+    splits = [
+        Split(frame.iloc[train], frame.iloc[test], frame.columns[-1], None, 0)
+        for train, test in ShuffleSplit(count, test_size=TEST_SHARE, random_state=0).split(frame)
+    ]
+    ours, widening, flagged = [], [], []
+    for split in splits:
+        passed, outcome = _ours(split)
+        forecast = passed.whole()
+        ours.append({Method.MEAN: split.training_mean(), Method.DEFAULT: outcome})
+        widening.append(forecast.widening.sum() / (forecast.fused.sigma - forecast.widening).sum())
+        flagged.append(forecast.unfamiliar.mean())
+    note = (
+        f"{count} random 90/10 splits, pooled; all columns as one modality. The safeguards against shift add "
+        f"{np.mean(widening):.1%} to our sigma, and flag {np.mean(flagged):.1%} of the rows."
     )
+    results = gather([*ours, *_peers(run, splits, [])])
+    return summary.scores(f"{name}: {len(frame):,} rows", note, results, Method.DEFAULT)
 
 
-def _reviews(path: Path, python: str, rows: int, backbone: str) -> Table:
+def _reviews(path: Path, run: PeerRun, backbone: str) -> Table:
     kinds = dict.fromkeys([*REVIEW_TEXT, REVIEW_GROUP], "category") | dict.fromkeys(
         [*REVIEW_TABLE, REVIEW_TARGET]
     )
-    frame = read_frame(path, kinds).sample(frac=1, random_state=0)[:rows]
+    frame = read_frame(path, kinds).sample(frac=1, random_state=0)[: run.reviews]
     held_out = fold_numbers(frame[REVIEW_GROUP].factorize()[0], FOLDS, stream("reviews")) == FOLDS - 1
     split = Split(frame[~held_out], frame[held_out], REVIEW_TARGET, REVIEW_GROUP, 0)
-    table = _ours(split, {"table": REVIEW_TABLE})
-    outcomes = {Method.MEAN: split.training_mean(), "Table alone": table()} | _peers(
-        python, split, REVIEW_TEXT
-    )
+    outcomes = {Method.MEAN: split.training_mean(), "Table alone": _ours(split, {"table": REVIEW_TABLE})[1]}
     for label, learner in (("head", "text_head"), ("adapter", "text")):
         learners = {"text": {"learner": learner, "backbone": backbone}}
-        both = _ours(split, {"text": REVIEW_TEXT, "table": REVIEW_TABLE}, learners)
-        outcomes |= {f"Text {label} alone": both(stages=slice(1)), f"Text {label} and table": both()}
-    # Neither learner was boosted: the text's came first, and the table's was fitted alone.
-    text, alone = both("mean", slice(1)), table("mean")
-    outcomes[Method.UNBOOSTED] = split.outcome(
-        Normal((text.mean + alone.mean) / 2, (text.sigma + alone.sigma) / 2)
-    )
+        passed, both = _ours(split, {"text": REVIEW_TEXT, "table": REVIEW_TABLE}, learners)
+        alone = split.of_forecast(passed.fused("learned", slice(1)))
+        outcomes |= {f"Text {label} alone": alone, f"Text {label} and table": both}
+    outcomes[Method.UNBOOSTED] = split.of_forecast(passed.fused("mean"))
+    results = gather([outcomes, *_peers(run, [split], REVIEW_TEXT)])
     note = f"{held_out.sum():,} rows of other products are held out. The adapter reuses the head's features."
-    return summary.scores(f"reviews: {len(frame):,} rows", note, gather([outcomes]), "Text adapter and table")
+    return summary.scores(f"reviews: {len(frame):,} rows", note, results, "Text adapter and table")
 
 
 def compare(run: PeerRun, data: str | None, backbone: str) -> Iterator[Table]:
     """A table for each data set that is somewhere under `data`."""
     for name in run.tables:
-        pattern = REVIEWS if name == "reviews" else NUMERIC[name][0]
+        pattern = FILES.get(name, f"{name}*.csv*")
         if not (path := data and next(Path(data).rglob(pattern), None)):
             logger.warning("Leaving out %s. Pass a folder that holds %s as DATA=.", name, pattern)
         elif not Path(run.peers_python).exists():
@@ -131,6 +138,6 @@ def compare(run: PeerRun, data: str | None, backbone: str) -> Iterator[Table]:
                 f"There is no {run.peers_python}. Run this through make bench, which builds it."
             )
         elif name == "reviews":
-            yield _reviews(path, run.peers_python, run.reviews, backbone)
+            yield _reviews(path, run, backbone)
         else:
-            yield _numeric(name, path, NUMERIC[name][1], run.peers_python)
+            yield _numeric(name, path, run)

@@ -1,0 +1,1 @@
+"""The default learner of tables, and the base models that it stacks."""

@@ -1,0 +1,77 @@
+"""Regression trees: grown by scikit-learn on threads, and stored as plain arrays."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+from joblib import cpu_count
+from sklearn import config_context
+from sklearn.tree import DecisionTreeRegressor
+from sklearn.tree._tree import NODE_DTYPE, Tree
+
+from lora_ens.boosting.learner import State
+from lora_ens.confidence import Array
+
+T = TypeVar("T")
+
+ROWS_WORTH_THREADS = 256
+_FIELDS = {"left_child": "i4", "right_child": "i4", "feature": "i4", "threshold": "f8", "impurity": "f4"}
+
+
+def each(job: Callable[[Any], T], items: Iterable[Any], rows: int) -> list[T]:
+    if rows < ROWS_WORTH_THREADS:
+        return list(map(job, items))
+    with ThreadPoolExecutor(cpu_count()) as pool:
+        return list(pool.map(job, items))
+
+
+def grow(x: np.ndarray, y: Array, weights: Array, seed: Any, **settings: Any) -> Tree:
+    """`x` is float32. Rows of weight 0 are left out."""
+    with config_context(skip_parameter_validation=True):
+        return DecisionTreeRegressor(random_state=seed, **settings).fit(x, y, weights, False).tree_
+
+
+def total(trees: Iterable[Tree], x: np.ndarray) -> Array:
+    """The sum of their predictions."""
+    summed = np.zeros(len(x))
+    for tree in trees:
+        summed += tree.value[:, 0, 0][tree.apply(x)]
+    return summed
+
+
+def packed(trees: Sequence[Tree]) -> State:
+    nodes = np.concatenate([tree.__getstate__()["nodes"] for tree in trees])
+    return {
+        "sizes": np.array([tree.node_count for tree in trees]),
+        "value": np.concatenate([tree.value.ravel() for tree in trees]),
+        **{name: nodes[name].astype(dtype) for name, dtype in _FIELDS.items()},
+    }
+
+
+def unpacked(state: State, features: int) -> list[Tree]:
+    nodes = np.zeros(len(state["value"]), NODE_DTYPE)
+    for name in _FIELDS:
+        nodes[name] = state[name]
+    ends = state["sizes"].cumsum()[:-1]
+    parts = zip(np.split(nodes, ends), np.split(state["value"], ends))
+    return [_tree(own, values, features) for own, values in parts]
+
+
+def _tree(nodes: np.ndarray, values: Array, features: int) -> Tree:
+    # scikit-learn follows these numbers unchecked, so a damaged file could crash the process.
+    inner = np.flatnonzero(nodes["left_child"] != -1)
+    children, feature = (
+        np.stack([nodes["left_child"], nodes["right_child"]])[:, inner],
+        nodes["feature"][inner],
+    )
+    if (
+        not len(nodes)
+        or ((children <= inner) | (children >= len(nodes)) | (feature < 0) | (feature >= features)).any()
+    ):
+        raise ValueError("a tree's nodes do not form a tree")
+    tree = Tree(features, np.ones(1, np.intp), 1)
+    tree.__setstate__(
+        {"max_depth": 0, "node_count": len(nodes), "nodes": nodes, "values": values[:, None, None]}
+    )
+    return tree
