@@ -1,4 +1,5 @@
 PYTHON ?= python3
+PEERS_PYTHON ?= python3.14
 BIN := .venv/bin
 READY := .venv/.installed
 
@@ -38,10 +39,10 @@ train-adapters: $(READY)
 boost: $(READY)
 	$(BIN)/python recipes/boost.py $(if $(TASK),--task $(TASK)) $(DATA_FLAG) $(ARGS)
 
-# NGBoost needs an older pandas, so the peers of boosting get an environment of their own.
+# NGBoost needs an older pandas and Python, so the peers of boosting get an environment of their own.
 .venv-peers/.installed:
-	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install --quiet ngboost==0.7.1 catboost==1.2.10 mapie==1.6.0 scikit-learn==1.9.1
+	$(PEERS_PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet ngboost==0.7.1 catboost==1.2.10 mapie==1.6.0 scikit-learn==1.10.0
 	touch $@
 
 bench: $(READY) $(if $(QUICK),,$(if $(DATA),.venv-peers/.installed))

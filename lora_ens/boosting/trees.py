@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from joblib import cpu_count
@@ -13,13 +13,11 @@ from sklearn.tree._tree import NODE_DTYPE, Tree
 from lora_ens.boosting.learner import State
 from lora_ens.confidence import Array
 
-T = TypeVar("T")
-
 ROWS_WORTH_THREADS = 256
 _FIELDS = {"left_child": "i4", "right_child": "i4", "feature": "i4", "threshold": "f8", "impurity": "f4"}
 
 
-def each(job: Callable[[Any], T], items: Iterable[Any], rows: int) -> list[T]:
+def each[T](job: Callable[[Any], T], items: Iterable[Any], rows: int) -> list[T]:
     if rows < ROWS_WORTH_THREADS:
         return list(map(job, items))
     with ThreadPoolExecutor(cpu_count()) as pool:

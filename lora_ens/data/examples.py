@@ -8,7 +8,7 @@ from datetime import date, time
 from decimal import Decimal
 from functools import lru_cache
 from numbers import Number
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +20,6 @@ from lora_ens.data.tables.reading import open_table
 from lora_ens.data.tables.sheet import Need, Numeral, Sheet, by_key, column_key
 from lora_ens.errors import LoraEnsError
 from lora_ens.settings import TextEncoding
-
-T = TypeVar("T")
 
 NO_ANSWER = ("",)  # the gold answers of a prompt that its context does not answer
 
@@ -230,7 +228,7 @@ def as_text(value: Any, where: str) -> str:
     return normalised(text)
 
 
-def grouped(items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
+def grouped[T](items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
     """Items with equal keys together, in order of first appearance."""
     groups: dict[Any, list[T]] = {}
     for item in items:

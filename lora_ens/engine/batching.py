@@ -2,18 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from lora_ens.data.tokenization import Tokens
 from lora_ens.data.tokenization.template import Prompt
-
-T = TypeVar("T")
 
 # A node attends over its whole trie, masked or not, so tries stay short unless prompts share much.
 TRIE_TOKENS = 128
 
 
-def pack(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+def pack[T](items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
     """Consecutive runs whose sizes sum to at most `limit`. An item larger than that runs alone."""
     run: list[T] = []
     used = 0

@@ -8,7 +8,7 @@ import numpy as np
 from lora_ens.data import grouped
 from lora_ens.errors import LoraEnsError
 from lora_ens.evaluation.metrics import Estimate, aurc, auroc, brier, centred_ece, mean, prr
-from lora_ens.evaluation.rows import Evaluation
+from lora_ens.evaluation.rows import TEN_SAMPLES, Evaluation
 from lora_ens.evaluation.statistics import (
     Sides,
     Statistic,
@@ -131,7 +131,7 @@ def _by_measure(sides: Sides) -> Iterator[Table]:
 def _estimators(evaluation: Evaluation) -> Table:
     columns = _grades(evaluation) | {"likelihood": "likelihood", "disagreement": "disagreement"}
     rows: list[list[Cell]] = [
-        [step, len(evaluation.select(step)), estimator, *values]
+        [step, len(evaluation.select(step, TEN_SAMPLES)), estimator, *values]
         for step in evaluation.ladder
         for estimator, values in paper_estimators(evaluation, step, list(columns.values())).items()
     ]

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from typing import TypeVar
 
 from joblib.externals.loky import ProcessPoolExecutor
 
@@ -20,7 +19,6 @@ from lora_ens.settings import DEFAULT_BACKBONE, Settings
 
 logger = logging.getLogger("lora_ens.recipes")
 
-T = TypeVar("T")
 Jobs = dict[str, list[Callable[[], Timing]]]  # by contender: one job a batch size
 
 LOOP, MIXED, COPIED, MERGED = "PEFT loop", "PEFT mixed batches", "PEFT aLoRA, copied cache", "Merged models"
@@ -55,7 +53,7 @@ class SpeedRun(Settings):
         self._number("rounds", 1, whole=True)
 
 
-def in_fresh_process(job: Callable[[], T]) -> T:
+def in_fresh_process[T](job: Callable[[], T]) -> T:
     """Unlike multiprocessing's, it does not import the main script, whose libraries would count as memory."""
     with ProcessPoolExecutor(1) as pool:
         return pool.submit(job).result()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from timeit import repeat
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 from benchmarks.speed.workloads import AS_THE_PEERS, Workload
 from lora_ens.data import Example
@@ -16,7 +16,6 @@ from lora_ens.settings import TrainSettings
 if TYPE_CHECKING:
     from lora_ens import LoraEnsemble, Prediction
 
-T = TypeVar("T")
 
 ONE_EPOCH = TrainSettings(epochs=1)
 MOST_TIMED = 125  # examples
@@ -30,7 +29,7 @@ class Timing(NamedTuple):
     operations: float | None = None  # in the matmuls that the job needs
 
 
-def _timed(work: Callable[[], T]) -> tuple[T, float, float]:
+def _timed[T](work: Callable[[], T]) -> tuple[T, float, float]:
     began = time.perf_counter()
     result = work()
     seconds = time.perf_counter() - began
