@@ -3,7 +3,7 @@ PEERS_PYTHON ?= python3.14
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install test demo train-adapters boost bench ablations
+.PHONY: install test demo train-adapters boost bench bench-classifier ablations
 
 install: $(READY)
 
@@ -47,6 +47,10 @@ boost: $(READY)
 
 bench: $(READY) $(if $(QUICK),,$(if $(DATA),.venv-peers/.installed))
 	$(BIN)/python recipes/bench.py $(if $(QUICK),--config recipes/configs/bench-quick.yaml) $(DATA_FLAG) $(ARGS)
+
+bench-classifier: $(READY)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
+	$(BIN)/python recipes/classify.py $(DATA_FLAG) $(ARGS)
 
 ablations: $(READY)
 	PYTHONPATH=recipes $(BIN)/python tests/ablations.py --config tests/ablations.yaml $(DATA_FLAG) $(ARGS)

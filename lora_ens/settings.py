@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, get_args
 from lora_ens.errors import LoraEnsError
 
 DEFAULT_BACKBONE = "openai-community/gpt2"
+DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_MEMBERS = 256
 MAX_CHOICES = 1000
 FAST_SHARED_BLOCKS = 0.25  # the share, from the bottom, that the fast preset leaves without adapters
@@ -173,6 +174,38 @@ class TrainSettings(Settings):
         self._number("warmup", 0, 1)
         self._number("weight_decay", 0)
         self._number("max_grad_norm", 1e-12)
+
+
+@dataclass(frozen=True)
+class ClassifierSettings(Settings):
+    """The members of a classifier.
+
+    Args:
+        backbone: An encoder or a causal model: a Hub id or a local folder.
+        members: How many adapters to train. Each leaves out one of as many folds.
+        seed: The first member's seed.
+        rank: Rank of each LoRA update.
+        first_block: Adapt the blocks from this one on, counting from 0. Default: the top sixth.
+        epochs: Passes over the rows. Default: 4, or as few as 2 for many thousands of rows.
+        batch_size: Rows in each step.
+        learning_rate: AdamW's peak rate.
+    """
+
+    backbone: str = DEFAULT_ENCODER
+    members: int = 10
+    seed: int = 0
+    rank: int = 8
+    first_block: int | None = None
+    epochs: int | None = None
+    batch_size: int = 32
+    learning_rate: float = 2e-3
+
+    def __post_init__(self) -> None:
+        self._number("members", 2, MAX_MEMBERS, whole=True)
+        self._number("rank", 1, 1024, whole=True)
+        self._number("learning_rate", 1e-12)
+        for name, least in {"seed": 0, "first_block": 0, "epochs": 1, "batch_size": 1}.items():
+            self._number(name, least, whole=True)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
-from tiny import build_backbone, labelled
+from tiny import build_backbone, build_encoder, labelled
 
 from lora_ens import LoraEnsemble
 from lora_ens.engine.backbone import Backbone
@@ -31,6 +31,12 @@ def gpt2(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return Backbone(build_backbone(tmp_path_factory.mktemp("tiny-llama"), "llama"))
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    """The folder of a tiny random BERT."""
+    return build_encoder(tmp_path_factory.mktemp("tiny-bert"))
 
 
 @pytest.fixture(params=["gpt2", "llama"])

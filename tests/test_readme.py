@@ -1,4 +1,4 @@
-"""The README's examples run, on the real GPT-2 with fewer members."""
+"""The README's examples run, on the real backbones."""
 
 import json
 import re
@@ -24,7 +24,7 @@ def test_the_readme(tmp_path, monkeypatch, capsys):
     shutil.copytree(SHIPPED, "adapters/gpt2-squad")
     served = []
     monkeypatch.setattr(uvicorn.Server, "run", lambda server, _: served.append(server.config.app))
-    extra = {"train": ["--members", "2"], "serve": ["--port", "0"]}
+    extra = {"serve": ["--port", "0"]}
     for line in re.findall(r"^lora-ens (\w.*)$", README, re.MULTILINE):
         words = shlex.split(line, comments=True)
         main(words + extra.get(words[0], []))

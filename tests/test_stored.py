@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lora_ens import LoraEnsemble, UncertaintyBoostingRegressor
+from lora_ens import LoraEnsemble, LoraEnsembleClassifier, UncertaintyBoostingRegressor
 from lora_ens.evaluation.report import publish
 from lora_ens.evaluation.rows import Evaluation
 
@@ -41,3 +41,13 @@ def test_boosting_models(version, monkeypatch):
     expected = json.loads(Path(f"boosting-{version}.json").read_text())
     model = UncertaintyBoostingRegressor.from_pretrained(f"boosting-{version}")
     np.testing.assert_allclose(model.predict_interval(expected["rows"]), expected["interval"], atol=1e-3)
+
+
+@pytest.mark.parametrize("version", [1])
+def test_classifiers(version):
+    expected = json.loads((STORED / f"classifier-{version}.json").read_text())
+    model = LoraEnsembleClassifier.from_pretrained(
+        STORED / f"classifier-{version}", backbone=STORED / "backbone"
+    )
+    for own, record in zip(model.assess(list(expected)), expected.values(), strict=True):
+        assert {name: getattr(own, name) for name in record} == pytest.approx(record, abs=1e-3)

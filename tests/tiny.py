@@ -13,7 +13,7 @@ import pytest
 import torch
 from peft import PeftModel
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from lora_ens import LoraEnsemble
 from lora_ens.data.examples import read_examples
@@ -58,6 +58,30 @@ def build_backbone(folder, kind="gpt2", seed=0, **changes):
     torch.manual_seed(seed)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return str(folder)
+
+
+def build_encoder(folder, kind="bert", seed=0):
+    """It reads letter by letter."""
+    if kind in ("gpt2", "llama"):
+        return build_backbone(folder, kind, seed, num_hidden_layers=3)
+    pieces = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", *"abcdefghijklmnopqrstuvwxyz0123456789"]
+    tokenizer = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, [], unk_token="[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    special = {f"{name}_token": f"[{name.upper()}]" for name in ("cls", "pad", "sep", "unk")}
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
+    shape = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 48}
+    shape |= {"vocab_size": len(pieces), "max_position_embeddings": 66, "pad_token_id": 1}
+    torch.manual_seed(seed)
+    AutoModel.from_config(AutoConfig.for_model(kind, **shape, initializer_range=0.1)).save_pretrained(folder)
+    return str(folder)
+
+
+def messages(seed, count, noise=0.0):
+    """Texts and labels. Each class has its own letters, and `noise` is the share of random labels."""
+    random, letters = np.random.default_rng(seed), {"low": "abcd", "mid": "efgh", "top": "ijkl"}
+    true = random.choice(list(letters), count)
+    texts = [" ".join("".join(own) for own in random.choice(list(letters[k] + "mn"), (4, 3))) for k in true]
+    return texts, np.where(random.random(count) < noise, random.choice(list(letters), count), true).tolist()
 
 
 def random_ensemble(backbone, members=3, *, activated=False, size=0.1, **settings):

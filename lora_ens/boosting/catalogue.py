@@ -22,11 +22,12 @@ LEARNERS = {
     "mlp": ("networks", "GaussianMLP"),
     "lstm": ("networks", "GaussianLSTM"),
     "audio": ("audio", "Audio"),
+    "text_encoder": ("text_encoder", "TextEncoder"),
     "text": ("text", "TextAdapter"),
     "text_head": ("text", "TextHead"),
     "sklearn": ("wrapped", "Wrapped"),
 }
-TABLE = "stack"
+TABLE, TEXT = "stack", "text_encoder"
 TABLE_LEARNERS = (TABLE, "forest", "mlp", "sklearn")  # they read text as categories
 FOREST_SETTINGS = {"trees", "sigma", "style"}
 AUDIO_ENDINGS = (".wav", ".flac", ".ogg", ".mp3")
@@ -76,7 +77,7 @@ def suited_to(column: pd.Series) -> str:
         return "audio"
     varied = len(set(texts)) > len(texts) / 2 and any(map(str.isalpha, "".join(texts[:10])))
     wordy = varied and np.mean([max(len(text.split()), len(text.encode()) / 16) for text in texts])
-    return "text" if wordy >= MIN_WORDS_OF_TEXT else TABLE
+    return TEXT if wordy >= MIN_WORDS_OF_TEXT else TABLE
 
 
 def _suited(frame: pd.DataFrame) -> str:

@@ -43,7 +43,8 @@ class Committee:
 
     def fuse(self, parts: Normal, shifts: Sequence[Shift]) -> Forecast:
         (mean, sigma), weights = np.empty((2, len(parts.mean))), np.zeros_like(parts.mean)
-        patterns, pattern_of_row = np.unique(np.isfinite(parts).all(axis=0), axis=0, return_inverse=True)
+        present = np.isfinite(parts.mean) & np.isfinite(parts.sigma)
+        patterns, pattern_of_row = np.unique(present, axis=0, return_inverse=True)
         fusions = []
         for number, pattern in enumerate(patterns):
             rows, (used, fusion) = np.flatnonzero(pattern_of_row == number), self._fusion(pattern)

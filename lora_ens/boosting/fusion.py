@@ -10,7 +10,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from lora_ens.boosting.learner import Codes, Normal, Targets, fold_numbers
-from lora_ens.confidence import Array
+from lora_ens.confidence import Array, conformal
 from lora_ens.data import stream
 
 Rule = Literal["learned", "mean", "inverse_sigma"]
@@ -136,8 +136,8 @@ class Fusion:
         return Normal(mean, np.sqrt(variance(self.spread, signs))), weights
 
     def reach(self, probability: float, *, symmetric: bool) -> float:
-        """Sigmas from the mean to this quantile. The usual conformal correction counts groups, not rows."""
+        """Sigmas from the mean to this quantile."""
         side, level = -1 if probability < 0.5 else 1, round(abs(2 * probability - 1), 12)
-        level = min(1, level * (1 + 1 / self.groups))
+        level = conformal.corrected(level, self.groups)
         scores, share = (np.abs(self.scores), level) if symmetric else (side * self.scores, (1 + level) / 2)
-        return side * float(np.quantile(scores, share, method="inverted_cdf", weights=self.weights))
+        return side * conformal.quantile(scores, share, self.weights)

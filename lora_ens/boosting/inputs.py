@@ -1,6 +1,6 @@
 """`fit`'s arguments, checked and brought into one form."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,9 @@ from sklearn.utils import check_array, column_or_1d
 from lora_ens.boosting.features import is_gap
 from lora_ens.boosting.learner import Codes
 from lora_ens.confidence import Array
+from lora_ens.data.row_values import as_numbers, require_length
 from lora_ens.data.tables.sheet import is_saved_index
-from lora_ens.errors import LoraEnsError, first_line, listed
+from lora_ens.errors import LoraEnsError, listed
 
 MAX_MODALITIES = MAX_TARGETS = 64
 TARGET = ""  # the name of an only target
@@ -66,31 +67,6 @@ def columns_of(frame: pd.DataFrame, modalities: Any, groups: Any, ignore: Any) -
     return columns
 
 
-def _numbers(name: str, values: Any, rows: int) -> Array:
-    try:
-        numbers = np.asarray(values).astype(float)
-    except (ValueError, TypeError) as error:
-        raise LoraEnsError(f"{name} must hold numbers: {first_line(error)}") from error
-    _require_length(name, numbers, rows)
-    return numbers
-
-
-def _require_length(name: str, values: Sequence[Any] | Array, rows: int) -> None:
-    if len(values) != rows:
-        raise LoraEnsError(f"X has {rows} rows and {name} has {len(values)}. They need one value a row.")
-
-
-def weights_of(sample_weight: Any, rows: int) -> Array:
-    if sample_weight is None:
-        return np.ones(rows)
-    weights = _numbers("sample_weight", column_or_1d(sample_weight), rows)
-    if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
-        raise LoraEnsError(f"The weight of row {bad[0] + 1} is {weights[bad[0]]}. It must be 0 or more.")
-    if not weights.any():
-        raise LoraEnsError("Every weight is zero. Give some rows more.")
-    return weights
-
-
 def targets_of(y: Any, weights: Array) -> dict[str, Array]:
     """By name. One of several may be NaN in a row, and any may be in a row of weight 0."""
     if y is None:
@@ -102,7 +78,7 @@ def targets_of(y: Any, weights: Array) -> dict[str, Array]:
             raise LoraEnsError(f"y may have up to {MAX_TARGETS} columns, each with a name of its own.")
     else:
         names, table = [TARGET], column_or_1d(y, warn=True)[:, None]
-    numbers = _numbers("y", table, len(weights))
+    numbers = as_numbers("y", table, len(weights))
     if len(bad := np.flatnonzero((np.isinf(numbers).any(axis=1) | np.isnan(numbers).all(axis=1)) * weights)):
         raise LoraEnsError(f"y is NaN or infinity in row {bad[0] + 1}. Leave rows without a target out.")
     if (count := int(np.isfinite(numbers[weights > 0]).sum(axis=0).min())) < 2:
@@ -117,7 +93,7 @@ def group_codes(groups: Any, frame: pd.DataFrame, weights: Array) -> Codes | Non
     if groups is None:
         return None
     values = frame.iloc[:, place_of(frame, groups)] if isinstance(groups, str | int) else column_or_1d(groups)
-    _require_length("groups", values, len(frame))
+    require_length("groups", values, len(frame))
     if blank := [row for row, value in enumerate(values) if is_gap(value) and weights[row]]:
         raise LoraEnsError(f"Row {blank[0] + 1} has no group. Give it one, or leave it out.")
     return pd.factorize(values)[0]

@@ -21,6 +21,7 @@ from lora_ens.boosting.fusion import Rule
 from lora_ens.boosting.stage import Boosting
 from lora_ens.confidence import Array, selection
 from lora_ens.data import model_hub
+from lora_ens.data.row_values import weights_of
 from lora_ens.errors import LoraEnsError, listed
 from lora_ens.settings import require_number, require_one_of
 
@@ -68,7 +69,7 @@ class UncertaintyBoostingRegressor(RegressorMixin, BaseEstimator):
         require_one_of("boosting", self.boosting, get_args(Boosting))
         require_one_of("fusion", self.fusion, get_args(Rule))
         frame, groups = inputs.as_frame(X), self.groups if groups is None else groups
-        weights = inputs.weights_of(sample_weight, len(frame))
+        weights = weights_of(sample_weight, len(frame))
         targets, codes = inputs.targets_of(y, weights), inputs.group_codes(groups, frame, weights)
         modalities, counted = (
             inputs.columns_of(frame, self.modalities, groups, self.ignore),

@@ -1,13 +1,10 @@
-"""A boosting model's file: safetensors, with one tensor of JSON that says what the others are."""
+"""A boosting model's file."""
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
 
 from lora_ens.boosting.catalogue import learner_class, name_of
 from lora_ens.boosting.committee import Committee
@@ -19,12 +16,12 @@ from lora_ens.boosting.shift.shifts import Shifts
 from lora_ens.boosting.stage import Stage
 from lora_ens.data import replacing
 from lora_ens.data.model_hub import BOOSTING_MODEL
-from lora_ens.errors import LoraEnsError, first_line
+from lora_ens.data.records import reading_record, write_record
+from lora_ens.errors import LoraEnsError
 
 FORMAT_VERSION = 3
 # 2 adds the scales and the audio learner's sampling rate; 3, several targets, weights, shift and residuals.
 READABLE_VERSIONS = (1, 2, 3)
-_INDEX, _ARRAY = "index.json", "$array"
 
 
 class Fitted(NamedTuple):
@@ -73,21 +70,8 @@ def _committee(saved: State, rule: Any) -> Committee:
 
 
 def save(folder: Path, settings: State, fitted: Fitted) -> None:
-    arrays: dict[str, np.ndarray] = {}
-
-    def set_aside(value: Any) -> Any:
-        if isinstance(value, np.generic):
-            return value.item()
-        if isinstance(value, Path):
-            return str(value)
-        if not isinstance(value, np.ndarray):
-            raise LoraEnsError(f"A setting holds a {type(value).__name__}, which cannot be saved.")
-        arrays[str(len(arrays))] = np.asarray(value, order="C")
-        return {_ARRAY: str(len(arrays) - 1)}
-
     seed, rule = settings["random_state"], next(iter(fitted.committees.values())).rule
     record = {
-        "format_version": FORMAT_VERSION,
         "settings": {name: settings[name] for name in ("boosting", "groups")}
         | {"fusion": rule, "random_state": seed if isinstance(seed, int | np.integer) else None},
         "columns": fitted.columns,
@@ -95,9 +79,8 @@ def save(folder: Path, settings: State, fitted: Fitted) -> None:
         "scales": [[name, *scale] for name, scale in fitted.scales.items()],
         "committees": [[name, _saved_committee(own)] for name, own in fitted.committees.items()],
     }
-    index = np.frombuffer(json.dumps(record, default=set_aside).encode(), np.uint8)
     with replacing(folder / BOOSTING_MODEL) as partial:
-        save_file(arrays | {_INDEX: index}, partial)
+        write_record(partial, FORMAT_VERSION, record)
 
 
 def load(folder: Path) -> tuple[State, Fitted]:
@@ -105,15 +88,8 @@ def load(folder: Path) -> tuple[State, Fitted]:
     path = folder / BOOSTING_MODEL
     if not path.is_file():
         raise LoraEnsError(f"There is no {path}. Pass the folder that a boosting model was saved in.")
-    try:
-        arrays = load_file(path)
-        record = json.loads(
-            arrays[_INDEX].tobytes(), object_hook=lambda d: arrays[d[_ARRAY]] if _ARRAY in d else d
-        )
-        if (version := record["format_version"]) not in READABLE_VERSIONS:
-            raise LoraEnsError(
-                f"{path} has format version {version!r}, not {FORMAT_VERSION}. Upgrade lora-ens."
-            )
+    with reading_record(path, READABLE_VERSIONS) as record:
+        version = record["format_version"]
         saved, columns = record["committees"] if version > 2 else [(TARGET, record)], record["columns"]
         committees = {name: _committee(own, record["settings"]["fusion"]) for name, own in saved}
         stages = committees[saved[0][0]].stages
@@ -123,7 +99,3 @@ def load(folder: Path) -> tuple[State, Fitted]:
         }
         scales = {name: Scale(*own) for name, *own in record.get("scales", ())}
         return settings, Fitted(committees, columns, record["kinds"], scales)
-    except LoraEnsError:
-        raise
-    except (OSError, SafetensorError, ValueError, LookupError, TypeError) as error:
-        raise LoraEnsError(f"{path} is damaged ({type(error).__name__}: {first_line(error)}).") from error

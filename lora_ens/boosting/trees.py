@@ -8,7 +8,7 @@ import numpy as np
 from joblib import cpu_count
 from sklearn import config_context
 from sklearn.tree import DecisionTreeRegressor
-from sklearn.tree._tree import NODE_DTYPE, Tree
+from sklearn.tree._tree import Tree
 
 from lora_ens.boosting.learner import State
 from lora_ens.confidence import Array
@@ -48,17 +48,20 @@ def packed(trees: Sequence[Tree]) -> State:
 
 
 def unpacked(state: State, features: int) -> list[Tree]:
-    nodes = np.zeros(len(state["value"]), NODE_DTYPE)
+    # Releases of scikit-learn differ in how a tree is made, so a grown one shows how.
+    stump = grow(np.zeros((1, features), np.float32), np.zeros(1), np.ones(1), 0)
+    _, arguments, example = stump.__reduce__()
+    nodes = np.zeros(len(state["value"]), example["nodes"].dtype)
     for name in _FIELDS:
         nodes[name] = state[name]
     ends = state["sizes"].cumsum()[:-1]
     parts = zip(np.split(nodes, ends), np.split(state["value"], ends))
-    return [_tree(own, values, features) for own, values in parts]
+    return [_filled(Tree(*arguments), own, values) for own, values in parts]
 
 
-def _tree(nodes: np.ndarray, values: Array, features: int) -> Tree:
+def _filled(tree: Tree, nodes: np.ndarray, values: Array) -> Tree:
     # scikit-learn follows these numbers unchecked, so a damaged file could crash the process.
-    inner = np.flatnonzero(nodes["left_child"] != -1)
+    inner, features = np.flatnonzero(nodes["left_child"] != -1), tree.n_features
     children, feature = (
         np.stack([nodes["left_child"], nodes["right_child"]])[:, inner],
         nodes["feature"][inner],
@@ -68,7 +71,6 @@ def _tree(nodes: np.ndarray, values: Array, features: int) -> Tree:
         or ((children <= inner) | (children >= len(nodes)) | (feature < 0) | (feature >= features)).any()
     ):
         raise ValueError("a tree's nodes do not form a tree")
-    tree = Tree(features, np.ones(1, np.intp), 1)
     tree.__setstate__(
         {"max_depth": 0, "node_count": len(nodes), "nodes": nodes, "values": values[:, None, None]}
     )

@@ -7,6 +7,7 @@ from importlib import import_module
 
 COMMANDS = {
     "train": "Train an ensemble on a table of prompts and answers.",
+    "classify": "Train a text classifier on a table of texts and labels.",
     "ask": "Answer one prompt, and show how far to trust the answer.",
     "predict": "Add answers, or a boosting model's intervals, to every row of a table.",
     "eval": "Measure a model on labelled rows.",

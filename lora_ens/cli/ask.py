@@ -3,19 +3,23 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
 
 from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from lora_ens.cli.loading import Loading
+from lora_ens.cli.loading import Loading, is_classifier
 from lora_ens.cli.output import Output, harmless
 from lora_ens.data import read_examples
 from lora_ens.inference.prediction import Prediction
 from lora_ens.settings import AnswerSettings, Settings
 
+if TYPE_CHECKING:
+    from lora_ens.classifier.records import Assessment
+
 DOUBTFUL_BELOW = 0.7
-CHOICES_SHOWN = 5
+CHOICES_SHOWN = WORDS_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Ask(Settings):
     Args:
         ensemble: Its folder or Hub id.
         prompt: The prompt.
-        context: A passage to answer from.
+        context: A passage to answer from or, for a classifier of two columns, the first.
     """
 
     ensemble: str
@@ -33,24 +37,35 @@ class Ask(Settings):
     context: str = ""
 
 
-def _facts(p: Prediction, why: str | None, context: str) -> Iterator[tuple[str, Text | str]]:
-    answer = "none in this context" if p.no_answer else harmless(p.answer) + " (cut off)" * p.cut_off
-    yield "Answer", Text(answer, "italic" if p.no_answer else "bold")
-    if p.span:
-        yield "Span", f"characters {p.span[0]:,} to {p.span[1]:,}"
+Facts = Iterator[tuple[str, Text | str]]
+
+
+def _trust(p: "Prediction | Assessment", why: str | None = None) -> Facts:
     yield "Confidence", f"none. {why}" if p.confidence is None else f"{p.confidence:.2f}"
     if p.unfamiliar:
         yield "Unfamiliar", "this input is unlike those on which confidence was checked"
     if p.abstain is not None:
         yield "Decision", Text("pass it to a person", "red") if p.abstain else Text("accept", "green")
-    yield "Votes", ", ".join(f"{answer!r} x{count}" for answer, count in Counter(p.samples).most_common())
+    yield "Votes", ", ".join(f"{own} x{count}" for own, count in Counter(map(repr, p.samples)).most_common())
     if p.choices:
-        yield (
-            "Choices",
-            ", ".join(
-                f"{label!r} {share:.2f}" for label, share in Counter(p.choices).most_common(CHOICES_SHOWN)
-            ),
-        )
+        likeliest = Counter(p.choices).most_common(CHOICES_SHOWN)
+        yield "Choices", ", ".join(f"{label!r} {share:.2f}" for label, share in likeliest)
+
+
+def _label_facts(p: "Assessment", words: list[tuple[str, float]]) -> Facts:
+    labels = p.answer if isinstance(p.answer, list) else [p.answer]
+    yield "Answer", Text(harmless(", ".join(map(str, labels))) or "no label", "bold")
+    yield from _trust(p)
+    strongest = sorted(words, key=lambda own: -abs(own[1]))[:WORDS_SHOWN]
+    yield "Words", ", ".join(f"{word[:40]!r} {gain:+z.2f}" for word, gain in strongest)
+
+
+def _facts(p: Prediction, why: str | None, context: str) -> Facts:
+    answer = "none in this context" if p.no_answer else harmless(p.answer) + " (cut off)" * p.cut_off
+    yield "Answer", Text(answer, "italic" if p.no_answer else "bold")
+    if p.span:
+        yield "Span", f"characters {p.span[0]:,} to {p.span[1]:,}"
+    yield from _trust(p, why)
     tokens = [(repr(token), probability) for token, probability in p.token_probabilities]
     if not p.cut_off:
         tokens[-1] = "the end", tokens[-1][1]
@@ -61,7 +76,7 @@ def _facts(p: Prediction, why: str | None, context: str) -> Iterator[tuple[str, 
         yield "Excerpt", f"characters {p.excerpt[0]:,} to {p.excerpt[1]:,} of the context's {len(context):,}"
 
 
-def _table(facts: Iterator[tuple[str, Text | str]]) -> RenderableType:
+def _table(facts: Facts) -> RenderableType:
     table = Table.grid(padding=(0, 2))
     for name, value in facts:
         table.add_row(Text(name, "dim"), Text(value) if isinstance(value, str) else value)
@@ -69,8 +84,19 @@ def _table(facts: Iterator[tuple[str, Text | str]]) -> RenderableType:
 
 
 def main(plan: Ask, answering: AnswerSettings, loading: Loading, output: Output) -> None:
-    """Answer one prompt, with its confidence, the members' votes and the doubtful tokens."""
+    """Answer one prompt, with its confidence, the members' votes and the tokens or words that matter."""
     examples = read_examples([{"prompt": plan.prompt, "context": plan.context}], labelled=False)
+    if is_classifier(plan.ensemble):
+        from lora_ens.classifier.texts import cells_of
+
+        model = loading.classifier(plan.ensemble, answering)
+        [own], words = (
+            model.assess([text := cells_of(examples[0], model.fitted_.columns)]),
+            model.explain(text),
+        )
+        return output.show(
+            own.summary() | {"samples": own.samples, "words": words}, _table(_label_facts(own, words))
+        )
     ensemble, settings = loading.ensemble(plan.ensemble), asdict(answering)
     [p], why = ensemble.predict(examples, **settings), ensemble.why_no_confidence(**settings)
     record = p.summary() | {"samples": p.samples, "tokens": p.token_probabilities, "why_no_confidence": why}

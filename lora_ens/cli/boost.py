@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from lora_ens.cli.output import Output, by_target
 from lora_ens.data import locked, open_table
-from lora_ens.data.model_hub import BOOSTING_MODEL
+from lora_ens.data.model_hub import BOOSTING_MODEL, kind_in
 from lora_ens.data.tables.sheet import Need, column_key, is_saved_index
 from lora_ens.errors import LoraEnsError, listed
 from lora_ens.evaluation.folder import page_files, require_room
@@ -64,7 +64,7 @@ def _read(
     plan: Boost, targets: list[str], spelling: Spelling
 ) -> tuple["pd.DataFrame", dict[str, list[str]], list[str]]:
     """The rows, the modalities, and the columns that were written with percent signs."""
-    from lora_ens.boosting.catalogue import TABLE, suited_to
+    from lora_ens.boosting.catalogue import TABLE, TEXT, suited_to
     from lora_ens.boosting.features import kind_of
     from lora_ens.cli.regression import values_of
 
@@ -96,7 +96,7 @@ def _read(
         logger.warning("Leaving out %d rows that have no %s.", missing, " or ".join(targets))
     for name in () if modalities else inputs:
         learner = suited_to(frame[name])
-        modalities.setdefault({TABLE: "table", "text": "text"}.get(learner, name), []).append(name)
+        modalities.setdefault({TABLE: "table", TEXT: "text"}.get(learner, name), []).append(name)
     return frame, modalities, values.percent
 
 
@@ -155,7 +155,7 @@ def main(plan: Boost, spelling: Spelling, output: Output) -> None:
     if not (targets := as_list(plan.target)):
         raise LoraEnsError("Name the column to predict, as --target or as target in the --config file.")
     out = Path(plan.out or Path("adapters", Path(plan.data).name.partition(".")[0]))
-    if (out / "ensemble.json").exists() or ((out / BOOSTING_MODEL).exists() and not plan.overwrite):
+    if kind_in(out) and not (plan.overwrite and kind_in(out) == BOOSTING_MODEL):
         raise LoraEnsError(
             f"{out} already holds a model. Pass another --out or, for a boosting model, --overwrite."
         )

@@ -4,7 +4,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from lora_ens.cli.loading import Loading, is_boosting
+from lora_ens.cli.classification import labelled
+from lora_ens.cli.loading import Loading, is_boosting, is_classifier
 from lora_ens.cli.output import Output, by_target, prints
 from lora_ens.data import Columns
 from lora_ens.errors import LoraEnsError
@@ -17,9 +18,9 @@ class Eval(Settings):
     """What to measure.
 
     Args:
-        model: The folder or Hub id of an ensemble or a boosting model.
+        model: The folder or Hub id of an ensemble, a classifier or a boosting model.
         data: A table of labelled rows. Those that an ensemble was trained on are left out.
-        out: The folder for the report. Default: reports/ and an ensemble's name; none for a boosting model.
+        out: The folder for the report. Default: reports/ and the model's name; none for a boosting model.
         target: For a boosting model, the column of true values, or several as "[a, b]".
     """
 
@@ -28,12 +29,15 @@ class Eval(Settings):
     out: str | None = None
     target: str | list[str] | None = None
 
+    @property
+    def folder(self) -> Path:
+        return Path(self.out or Path("reports", Path(self.model).resolve().name))
+
 
 def _language(
     plan: Eval, columns: Columns, settings: dict[str, Any], loading: Loading, output: Output
 ) -> None:
-    out = Path(plan.out or Path("reports", Path(plan.model).resolve().name))
-    examples = columns.read(plan.data, labelled=True)
+    out, examples = plan.folder, columns.read(plan.data, labelled=True)
     require_room(out, [ROWS, *page_files(["trust"])])
     ensemble = loading.ensemble(plan.model)
 
@@ -55,6 +59,16 @@ def _language(
             *map(rendered, tables),
             f"Report: {page}",
         )
+
+
+def _classifier(plan: Eval, columns: Columns, model: Any, output: Output) -> None:
+    from lora_ens.evaluation.classification import Graded
+
+    require_room(plan.folder, page_files(["trust"]))
+    graded = Graded(model, *labelled(model, plan.data, columns))
+    if prints():
+        page = graded.write(plan.folder, f"{Path(plan.model).resolve().name} on {Path(plan.data).name}")
+        output.show(graded.figures() | {"report": str(page)}, graded.verdict(), f"Report: {page}")
 
 
 def _boosting(plan: Eval, spelling: Spelling, output: Output) -> None:
@@ -102,5 +116,7 @@ def main(
     """Measure accuracy, and how well the model knows when it is wrong."""
     if is_boosting(plan.model):
         _boosting(plan, spelling, output)
+    elif is_classifier(plan.model):
+        _classifier(plan, columns, loading.classifier(plan.model, answering), output)
     else:
         _language(plan, columns, asdict(answering), loading, output)

@@ -4,18 +4,20 @@ import hashlib
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from lora_ens.cli.classification import table_for
 from lora_ens.cli.journal import Journal
-from lora_ens.cli.loading import Loading, is_boosting
+from lora_ens.cli.loading import Loading, is_boosting, is_classifier
 from lora_ens.cli.output import Output, prints
-from lora_ens.data import Columns, Example, open_table
+from lora_ens.data import Columns, open_table
 from lora_ens.data.files import LOCK, locked
+from lora_ens.data.model_hub import CLASSIFIER, local_folder
 from lora_ens.data.progress import progress
 from lora_ens.data.tables.sheet import Sheet, column_key
 from lora_ens.data.tables.writing import require_output, write_beside
@@ -36,7 +38,7 @@ class Predict(Settings):
     """What to predict.
 
     Args:
-        model: The folder or Hub id of an ensemble or a boosting model.
+        model: The folder or Hub id of an ensemble, a classifier or a boosting model.
         data: A table, or hub:owner/name[:config][:split].
         out: The file to write: csv, tsv, xlsx, jsonl, json or parquet.
         score_column: A column of answers from elsewhere, to be scored. No answer is then written.
@@ -80,7 +82,7 @@ def _require_room(plan: Predict, sheet: Sheet) -> None:
         )
 
 
-def _chunks(examples: Iterable[Example], size: int, start: int = 0) -> Iterator[list[Example]]:
+def _chunks[Row](examples: Iterable[Row], size: int, start: int = 0) -> Iterator[list[Row]]:
     remaining = islice(examples, start, None)
     while chunk := list(islice(remaining, size)):
         yield chunk
@@ -105,7 +107,39 @@ def _answer(plan: Predict, columns: Columns, settings: dict[str, Any], loading: 
         logger.warning("There will be no confidence. %s", why)
     if not scoring and ensemble.threshold and (why := ensemble.why_no_abstention(**settings)):
         logger.warning("No row will abstain. %s", why)
+
+    def answered(done: int) -> Iterator[list[Any]]:
+        for chunk in _chunks(columns.examples(sheet, labelled=scoring), size, done):
+            if scoring:
+                yield ensemble.score(chunk, [example.answers[0] for example in chunk], **settings)
+            else:
+                yield ensemble.predict(chunk, **settings)
+
     journal = Journal(out, f"{ensemble.identity(**settings)} {content.hexdigest()}")
+    return _write(out, sheet, journal, answered, SCORES if scoring else ALWAYS)
+
+
+def _classify(plan: Predict, columns: Columns, model: Any) -> dict[str, Any]:
+    if plan.score_column:
+        raise LoraEnsError(f"{plan.model} is a classifier, which does not take --score_column.")
+    table = table_for(model, plan.data, columns)
+    _require_room(plan, table.sheet)
+    content = hashlib.sha256((local_folder(plan.model) / CLASSIFIER).read_bytes())
+    for text in table.texts():
+        content.update(repr(text).encode())
+
+    def assessed(done: int) -> Iterator[list[Any]]:
+        return map(model.assess, _chunks(table.texts(), 8 * ROWS_AT_ONCE, done))
+
+    journal, names = Journal(Path(plan.out), content.hexdigest()), [n for n in ALWAYS if n != "cut_off"]
+    return _write(Path(plan.out), table.sheet, journal, assessed, names)
+
+
+def _write(
+    out: Path, sheet: Sheet, journal: Journal, after: Callable[[int], Iterator[list[Any]]], names: list[str]
+) -> dict[str, Any]:
+    """`after` gives the predictions that follow so many rows, some at a time."""
+    from lora_ens.engine import distributed
 
     def begin() -> int:
         held.enter_context(locked(out.parent, f".{out.name}{LOCK}"))
@@ -115,24 +149,19 @@ def _answer(plan: Predict, columns: Columns, settings: dict[str, Any], loading: 
         if done := distributed.on_main(begin):
             logger.info("Resuming after row %d.", done)
         with progress("Row", sheet.size, done) as advance:
-            for chunk in _chunks(columns.examples(sheet, labelled=scoring), size, done):
-                if scoring:
-                    predictions = ensemble.score(chunk, [example.answers[0] for example in chunk], **settings)
-                else:
-                    predictions = ensemble.predict(chunk, **settings)
+            for predictions in after(done):
                 if prints():
                     journal.add([prediction.summary() for prediction in predictions])
-                advance(len(chunk))
-        return _finish(out, sheet, journal, scoring) if prints() else {}
+                advance(len(predictions))
+        return _finish(out, sheet, journal, names) if prints() else {}
 
 
-def _finish(out: Path, sheet: Sheet, journal: Journal, scoring: bool) -> dict[str, Any]:
+def _finish(out: Path, sheet: Sheet, journal: Journal, always: list[str]) -> dict[str, Any]:
     counts, given = Counter[str](), set[str]()
     for result in journal.results():
         counts.update(name for name, value in result.items() if value)
         given.update(name for name, value in result.items() if value is not None)
-    names = [*(SCORES if scoring else ALWAYS), *(name for name in WHERE_GIVEN if name in given)]
-    write_beside(out, sheet, names, journal.results)
+    write_beside(out, sheet, [*always, *(name for name in WHERE_GIVEN if name in given)], journal.results)
     journal.path.unlink()
     return {
         "rows": sheet.size,
@@ -167,11 +196,12 @@ def main(
     output: Output,
 ) -> None:
     """Write a table's rows with the model's columns added. If it is stopped, the same command resumes."""
-    counts = (
-        _regress(plan, spelling)
-        if is_boosting(plan.model)
-        else _answer(plan, columns, asdict(answering), loading)
-    )
+    if is_boosting(plan.model):
+        counts = _regress(plan, spelling)
+    elif is_classifier(plan.model):
+        counts = _classify(plan, columns, loading.classifier(plan.model, answering))
+    else:
+        counts = _answer(plan, columns, asdict(answering), loading)
     notes = {
         "abstained": "to pass to a person",
         "unfamiliar": "unfamiliar",

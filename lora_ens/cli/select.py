@@ -3,7 +3,8 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from lora_ens.cli.loading import Loading, is_boosting
+from lora_ens.cli.classification import table_for
+from lora_ens.cli.loading import Loading, is_boosting, is_classifier
 from lora_ens.cli.output import Output, prints
 from lora_ens.data import Columns, Sheet
 from lora_ens.data.tables.writing import require_output, write_table
@@ -16,7 +17,7 @@ class Select(Settings):
     """What to pick from.
 
     Args:
-        model: The folder or Hub id of an ensemble or a boosting model.
+        model: The folder or Hub id of an ensemble, a classifier or a boosting model.
         data: A table of unlabelled rows.
         k: How many to pick.
         out: The file to write them to, the most doubtful first.
@@ -53,6 +54,10 @@ def main(
         job = Regression(plan.model, plan.data, spelling)
         _require_new(out, sheet := job.sheet)
         picked = job.model.select(job.whole(), plan.k)
+    elif is_classifier(plan.model):
+        table = table_for(model := loading.classifier(plan.model, answering), plan.data, columns)
+        _require_new(out, sheet := table.sheet)
+        picked = model.select(table.texts(), plan.k)
     else:
         _require_new(out, sheet := columns.open(plan.data, labelled=False))
         examples = list(columns.examples(sheet, labelled=False))

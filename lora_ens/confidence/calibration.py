@@ -93,7 +93,7 @@ class Calibrator:
         # Rounding keeps the scaler from blowing up a measure that is constant but for float noise.
         features = _features(answers, names).round(5)
         scaler = StandardScaler().fit(features)
-        model = LogisticRegression(C=1 / penalty, max_iter=1000).fit(scaler.transform(features), right)
+        model = LogisticRegression(alpha=penalty, max_iter=1000).fit(scaler.transform(features), right)
         weights = model.coef_[0] / scaler.scale_
         intercept, ceilings = model.intercept_[0] - weights @ scaler.mean_, (features * weights).max(axis=0)
         return cls(dict(zip(names, weights.tolist())), float(intercept), dict(zip(names, ceilings.tolist())))

@@ -65,7 +65,7 @@ def measure_all(evidence: Evidence) -> tuple[dict[str, float], dict[str, Array]]
 
 def _log_mean_exp(logprobs: Array) -> Array:
     """Over members, without leaving log space: a long answer's likelihood underflows."""
-    return np.logaddexp.reduce(logprobs, axis=0) - np.log(len(logprobs))
+    return np.asarray(np.logaddexp.reduce(logprobs, axis=0) - np.log(len(logprobs)))
 
 
 @measure(trust=1)

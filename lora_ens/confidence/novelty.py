@@ -28,12 +28,17 @@ class Vectors(NamedTuple):
         return Vectors(self.values[rows], self.sizes[rows])
 
 
+def scale_of(values: NDArray[Any]) -> NDArray[Any]:
+    """Of each dimension. Dividing by it evens out the few that dwarf the others, and blows up none."""
+    spread = values.std(axis=0)
+    return np.hypot(spread, spread.mean() + 1e-6)
+
+
 def _statistics(values: NDArray[Any]) -> dict[str, NDArray[Any]]:
     """Probabilistic PCA, with Ledoit-Wolf shrinkage. Its rank is too low to hold any input's own vector."""
     from sklearn.covariance import ledoit_wolf_shrinkage
 
-    mean, spread = values.mean(axis=0), values.std(axis=0)
-    scale = np.hypot(spread, spread.mean() + 1e-6)
+    mean, scale = values.mean(axis=0), scale_of(values)
     centred = (values - mean) / scale
     _, singular, axes = np.linalg.svd(centred, full_matrices=False)
     (count, size), variances = centred.shape, singular**2 / len(centred)
@@ -96,17 +101,25 @@ class Novelty:
     gaussians: list[Gaussian]  # one for each set of training data; the nearest counts
     least_limit: float  # that of held-out training inputs
     reference: list[float] = field(repr=False)  # quantiles of the calibration inputs' distances, or of those
+    share: float = UNFAMILIAR_SHARE
 
     @classmethod
     def fit(cls, vectors: Vectors, folds: NDArray[np.int64], earlier: "Novelty | None" = None) -> "Novelty":
         gaussian, distances = Gaussian.fit(vectors, folds)
-        normal = float(stdtrit(len(folds) - 2, 1 - NORMAL_TAIL) * np.sqrt(1 + 2 / len(folds)))
-        least = max(normal, _limit(distances), earlier.least_limit if earlier else 0)
+        normal = _normal_limit(len(folds), NORMAL_TAIL)
+        least = max(normal, _limit(distances, UNFAMILIAR_SHARE), earlier.least_limit if earlier else 0)
         return cls([*(earlier.gaussians if earlier else ()), gaussian], least, []).calibrated(distances)
 
     @classmethod
+    def of_distances(cls, distances: Array, share: float) -> "Novelty":
+        """For held-out distances that were measured otherwise, in units of their standard deviation."""
+        least = float(distances.mean()) + _normal_limit(len(distances), share)
+        return cls([], least, [], share).calibrated(distances)
+
+    @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> "Novelty":
-        return cls([Gaussian(**own) for own in saved["gaussians"]], saved["least_limit"], saved["reference"])
+        nested: dict[str, Any] = {"gaussians": [Gaussian(**own) for own in saved["gaussians"]]}
+        return cls(**saved | nested)
 
     def calibrated(self, distances: Any) -> "Novelty":
         return replace(self, reference=np.quantile(distances, np.linspace(0, 1, QUANTILES)).tolist())
@@ -116,7 +129,7 @@ class Novelty:
 
     @cached_property
     def _range(self) -> tuple[float, float]:
-        limit = max(self.least_limit, _limit(self.reference))
+        limit = max(self.least_limit, _limit(self.reference, self.share))
         return min(float(np.quantile(self.reference, FADE_FROM)), limit - 0.1), limit
 
     @property
@@ -134,5 +147,9 @@ class Novelty:
         return Familiarity(float(self.shares(distance)), distance > limit, 0.5**past**3)
 
 
-def _limit(distances: Any) -> float:
-    return float(np.quantile(distances, 1 - UNFAMILIAR_SHARE))
+def _limit(distances: Any, share: float) -> float:
+    return float(np.quantile(distances, 1 - share))
+
+
+def _normal_limit(count: int, share: float) -> float:
+    return float(stdtrit(count - 2, 1 - share) * np.sqrt(1 + 2 / count))

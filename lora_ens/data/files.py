@@ -20,12 +20,15 @@ def flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def _workshop(path: Path) -> Path:
+    """A folder, as some writers put files of their own beside the one asked for."""
+    return path.with_name(f".{path.name}.partial")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write to. It takes the place of `path` only if the block ends well."""
-    # A folder, as some writers put files of their own beside the one asked for. One that a killed run
-    # left is removed by the next.
-    workshop = path.with_name(f".{path.name}.partial")
+    workshop = _workshop(path)
     with locked(path.parent, f".{path.name}{LOCK}"):
         try:
             workshop.mkdir(exist_ok=True)
@@ -36,6 +39,13 @@ def replacing(path: Path) -> Iterator[Path]:
             raise LoraEnsError(f"Cannot write {path}: {first_line(error)}") from error
         finally:
             shutil.rmtree(workshop, ignore_errors=True)
+
+
+def remove(path: Path) -> None:
+    """With whatever a run that was killed while replacing it left behind."""
+    with locked(path.parent, f".{path.name}{LOCK}"):
+        shutil.rmtree(_workshop(path), ignore_errors=True)
+        path.unlink(missing_ok=True)
 
 
 def require_writable(folder: Path) -> None:

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from lora_ens.errors import LoraEnsError, first_line
 
-BOOSTING_MODEL = "boosting.safetensors"
+# The file by which each kind of model is known.
+ENSEMBLE, CLASSIFIER, BOOSTING_MODEL = "ensemble.json", "classifier.safetensors", "boosting.safetensors"
+KINDS = {BOOSTING_MODEL: "a boosting model", CLASSIFIER: "a classifier", ENSEMBLE: "an ensemble"}
 _REPO = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
@@ -26,6 +28,16 @@ def local_folder(name: str | os.PathLike[str], revision: str | None = None) -> P
         raise LoraEnsError(
             f"There is no folder {name}, and the Hub gave no such model: {first_line(error)}"
         ) from error
+
+
+def kind_in(folder: Path) -> str | None:
+    return next((name for name in KINDS if (folder / name).is_file()), None)
+
+
+def require_no_other_kind(folder: Path, kind: str) -> None:
+    """The commands would open only one of the two."""
+    if (found := kind_in(folder)) not in (None, kind):
+        raise LoraEnsError(f"{folder} already holds {KINDS[str(found)]}. Save to another folder (--out).")
 
 
 def upload(folder: Path, repo: str, private: bool, token: str | None) -> str:

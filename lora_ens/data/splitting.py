@@ -20,7 +20,7 @@ class Split(NamedTuple):
     why_none: str = "fit had no validation examples."
 
 
-def _numbered(texts: Iterable[str]) -> NDArray[np.int64]:
+def numbered(texts: Iterable[str]) -> NDArray[np.int64]:
     numbers: dict[str, int] = {}
     return np.array(
         [numbers.setdefault(" ".join(own.casefold().split()), len(numbers)) for own in texts], int
@@ -29,8 +29,8 @@ def _numbered(texts: Iterable[str]) -> NDArray[np.int64]:
 
 def groups_of(examples: Sequence[Example]) -> NDArray[np.int64]:
     """A number for each context or, without one, each prompt. A context that all share is no group."""
-    groups = _numbered(example.group for example in examples)
-    return groups if groups.any() else _numbered(example.prompt for example in examples)
+    groups = numbered(example.group for example in examples)
+    return groups if groups.any() else numbered(example.prompt for example in examples)
 
 
 def folds_of(examples: Sequence[Example], count: int) -> NDArray[np.int64]:
@@ -54,7 +54,7 @@ def split_validation(
     # Where contexts are too few to spare one, they are fixed documents, and new prompts are what varies.
     by_context = groups_of(examples)
     few_contexts = by_context.max() + 1 < 1 / VALIDATION_SHARE
-    for numbers in [by_context, *[_numbered(example.prompt for example in examples)] * bool(few_contexts)]:
+    for numbers in [by_context, *[numbered(example.prompt for example in examples)] * bool(few_contexts)]:
         groups, held_out = grouped(indices, numbers.tolist().__getitem__), set[int]()
         for number in stream("validation").permutation(len(groups)):
             allowed = eligible is None or all(index in eligible for index in groups[number])

@@ -79,7 +79,7 @@ def make_unanswerable(examples: Sequence[Example], count: int) -> list[Example]:
     if not count:
         return []
     random, swaps, made = stream("unanswerable"), _Swaps(examples), list[Example]()
-    for index in random.permutation(len(examples)):
+    for index in random.permutation(len(examples)).tolist():
         if len(made) < count and (example := examples[index]).context and example.answers != NO_ANSWER:
             swapped = None if len(made) % 2 else swaps.swapped(example, random)
             made += filter(None, [swapped or without_answer(example) or swaps.swapped(example, random)])

@@ -5,15 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from pathlib import Path
 from typing import Any, get_args
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
-from transformers.activations import NewGELUActivation
-from transformers.pytorch_utils import Conv1D
 
 from lora_ens.engine import distributed
 from lora_ens.engine.attention.cpu import CpuBackend
@@ -21,22 +18,19 @@ from lora_ens.engine.attention.interface import Layout, tree_attention
 from lora_ens.engine.attention.paged import PagedBackend
 from lora_ens.engine.distributed import Device
 from lora_ens.engine.forward_context import ForwardContext, WantedOnly, run_block
-from lora_ens.engine.gelu import Gelu
+from lora_ens.engine.frozen import FrozenModel, full_name
 from lora_ens.engine.head import Head
 from lora_ens.engine.loading import pretrained
 from lora_ens.engine.loading.architectures import ARCHITECTURES, Architecture, cache_shape, positions
-from lora_ens.engine.loading.fingerprint import difference
-from lora_ens.engine.loading.memory import discard, move
 from lora_ens.engine.loading.parity import keeping_parity
-from lora_ens.engine.loading.precision import multiplies_in_bf16, pack_weight
-from lora_ens.engine.lora import StackedLinear
+from lora_ens.engine.loading.precision import multiplies_in_bf16
 from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.settings import Precision, require_one_of
 
 ATTENTION = "lora_ens_tree"
 
 
-class Backbone:
+class Backbone(FrozenModel):
     """`weights` is the precision of the blocks' linear layers. The default device is Accelerate's."""
 
     def __init__(
@@ -47,7 +41,7 @@ class Backbone:
         device: Device = None,
     ) -> None:
         require_one_of("precision", weights, get_args(Precision))
-        self.name, self.weights, self.revision = _full_name(name), weights, revision
+        self.name, self.weights, self.revision = full_name(name), weights, revision
         self.device = distributed.device_for(device)
         # Most CPUs multiply bf16 far slower than fp32, so there a lower precision only saves memory.
         usual = "bf16" if weights != "fp32" and self.device.type == "cuda" else "fp32"
@@ -64,7 +58,10 @@ class Backbone:
         self.dtype = torch.float32  # Transformers' head would lose too much under autocast to be compared
         try:
             self.positions, self.cache_shape = positions(model.config), cache_shape(model.config)
-            self._take_weights(model.requires_grad_(False).eval(), spec, dtype)
+            self._take_weights(model.requires_grad_(False).eval(), spec.blocks, weights, dtype)
+            head = spec.head(model)
+            self.head = Head(head.weight.data, head.bias, spec.logits and partial(spec.logits, model.config))
+            self.body: nn.Module = model.base_model
             with torch.no_grad(), keeping_parity(self, model, self.halved or dtype != torch.float32):
                 self._patch_blocks(model, spec)
         except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
@@ -72,19 +69,9 @@ class Backbone:
         self.dtype = dtype
         _loaded[self.name, weights, revision, self.device] = self
 
-    def __deepcopy__(self, _: Any) -> "Backbone":
-        return self  # it never changes
-
     def __reduce__(self) -> tuple[Any, ...]:
         """Packed weights suit only this machine, so a copy in another process loads its own."""
         return _reloaded, (self.fingerprint, self.name, self.weights, self.revision, self.device.type)
-
-    def require_same(self, fingerprint: str, name: str, trained: object) -> None:
-        if what := difference(fingerprint, self.fingerprint):
-            raise LoraEnsError(
-                f"{trained} was trained on the backbone {name!r}, and the {what} of {self.name!r} "
-                "differ from those it had. Use the backbone that it was trained on."
-            )
 
     def states(self, tokens: Tensor, positions: Tensor, layout: Layout, current: ForwardContext) -> Tensor:
         """Run flat `tokens`; return the final states [wanted, hidden] of those that are wanted."""
@@ -94,27 +81,6 @@ class Backbone:
                 input_ids=tokens[None], position_ids=positions[None], use_cache=False, layout=layout
             )
         return output.last_hidden_state.squeeze(0).index_select(0, current.wanted).float()
-
-    def _take_weights(self, model: Any, spec: Architecture, dtype: torch.dtype) -> None:
-        """Move each weight to the device. `layers` has the blocks' linear ones, by the names PEFT knows."""
-        self.is_conv1d = any(isinstance(module, Conv1D) for module in model.modules())
-        self.layers: dict[str, StackedLinear] = {}
-        for name in [name for name, _ in model.get_submodule(spec.blocks).named_modules(prefix=spec.blocks)]:
-            module = model.get_submodule(name)
-            if type(module) in (nn.Linear, Conv1D):
-                weight = module.weight.data.to(self.device)
-                held = pack_weight(weight.T if type(module) is Conv1D else weight, self.weights, dtype)
-                discard(module.weight.data)
-                self.layers[name] = StackedLinear(name, held, module.bias)
-                model.set_submodule(name, self.layers[name])
-            elif isinstance(module, NewGELUActivation):
-                model.set_submodule(name, Gelu())
-
-        for own in model.parameters():  # once all are copied, the mapped file is let go
-            own.data = move(own.data, self.device)
-        head = spec.head(model)
-        self.head = Head(head.weight.data, head.bias, spec.logits and partial(spec.logits, model.config))
-        self.body: nn.Module = model.to(self.device).base_model
 
     def _patch_blocks(self, model: Any, spec: Architecture) -> None:
         AttentionInterface.register(ATTENTION, tree_attention)
@@ -134,7 +100,7 @@ def shared_backbone(
     name: str, weights: Precision = "fp32", revision: str | None = None, device: Device = None
 ) -> Backbone:
     """The backbone that is already loaded so, if there is one."""
-    key = _full_name(name), weights, revision, distributed.device_for(device)
+    key = full_name(name), weights, revision, distributed.device_for(device)
     return _loaded.get(key) or Backbone(*key)
 
 
@@ -171,8 +137,3 @@ def load_backbone(
     weights, device = weights or given.weights, distributed.device_for(device or given.device)
     same = (weights, device) == (given.weights, given.device)
     return given if same else shared_backbone(given.name, weights, given.revision, device)
-
-
-def _full_name(name: str | os.PathLike[str]) -> str:
-    """A saved ensemble must find a local backbone from any working directory."""
-    return str(Path(name).resolve()) if Path(name).is_dir() else str(name)

@@ -20,13 +20,14 @@ from torch import Tensor
 
 from lora_ens.data import seed_for
 from lora_ens.data.tokenization import Tokens
-from lora_ens.engine.backbone import Backbone
+from lora_ens.engine.frozen import FrozenModel
 from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.settings import AdapterSettings
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 
+_HEAD = "base_model.model.head."
 _TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 # Options that we apply, or that leave the logits alone. Any other that is switched on is refused, so
 # a variant that PEFT gains later cannot be mistaken for plain LoRA.
@@ -51,6 +52,7 @@ class Member:
     name: str  # also seeds the member's initialisation, data order, dropout and samples
     config: dict[str, Any] = field(repr=False)
     weights: dict[str, tuple[Tensor, Tensor]] = field(repr=False)  # by layer: A [rank, in], B [out, rank]
+    head: dict[str, Tensor] = field(repr=False, default_factory=dict)  # a classifier's: weight and bias
 
     def __post_init__(self) -> None:
         require_folder_name(self.name)
@@ -58,10 +60,10 @@ class Member:
     def __reduce__(self) -> tuple[Any, ...]:
         """The weights may be views of all members' stack, which would be copied for each."""
         weights = {layer: (a.clone(), b.clone()) for layer, (a, b) in self.weights.items()}
-        return Member, (self.name, self.config, weights)
+        return Member, (self.name, self.config, weights, self.head)
 
     @classmethod
-    def fresh(cls, name: str, backbone: Backbone, settings: AdapterSettings) -> "Member":
+    def fresh(cls, name: str, backbone: FrozenModel, settings: AdapterSettings) -> "Member":
         endings = settings.target_modules or sorted({layer.rpartition(".")[2] for layer in backbone.layers})
         for ending in endings:
             if not any(f".{layer}".endswith(f".{ending}") for layer in backbone.layers):
@@ -82,7 +84,7 @@ class Member:
         }
         if backbone.revision:
             config["revision"] = backbone.revision
-        if (blocks := settings.adapted_blocks(backbone.cache_shape[0])).start:
+        if (blocks := settings.adapted_blocks(backbone.depth)).start:
             config["layers_to_transform"] = list(blocks)
         generator = torch.Generator().manual_seed(seed_for(name, "initialisation"))
         weights = {}
@@ -95,8 +97,14 @@ class Member:
         return cls(name, config, weights)
 
     @classmethod
-    def read(cls, folder: Path, name: str) -> "Member":
-        return cls(name, _read_config(folder / CONFIG), _read_weights(folder / WEIGHTS))
+    def read(cls, folder: Path, name: str, with_head: bool = False) -> "Member":
+        config, tensors = _read_config(folder / CONFIG, with_head), _read_tensors(folder / WEIGHTS)
+        head = {
+            own.removeprefix(_HEAD): tensors.pop(own)
+            for own in sorted(tensors)
+            if with_head and own.startswith(_HEAD)
+        }
+        return cls(name, config, _by_layer(tensors, folder / WEIGHTS), head)
 
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True)
@@ -105,8 +113,13 @@ class Member:
             f"base_model.model.{layer}.lora_{letter}.weight": tensor.contiguous()
             for layer, pair in self.weights.items()
             for letter, tensor in zip("AB", pair)
-        }
+        } | {_HEAD + name: tensor for name, tensor in self.head.items()}
         (folder / WEIGHTS).write_bytes(save(tensors, metadata={"format": "pt"}))
+
+    def with_head(self, weight: Tensor, bias: Tensor) -> "Member":
+        """PEFT loads it into a linear layer named `head`."""
+        head = {"bias": bias, "weight": weight.contiguous()}
+        return replace(self, config=self.config | {"modules_to_save": ["head"]}, head=head)
 
     def halved(self) -> "Member":
         return replace(self, weights={layer: (a.half(), b.half()) for layer, (a, b) in self.weights.items()})
@@ -115,7 +128,10 @@ class Member:
     def checksum(self) -> str:
         """Of the config and tensors, however their files are formatted."""
         summary = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
-        for layer, pair in sorted(self.weights.items()):
+        for layer, pair in [
+            *sorted(self.weights.items()),
+            *((name, [own]) for name, own in self.head.items()),
+        ]:
             summary.update(layer.encode())
             for tensor in pair:
                 summary.update(tensor.contiguous().view(torch.uint8).numpy().data)
@@ -162,7 +178,7 @@ class Member:
                 f"and the others on {revision or 'main'!r}."
             )
 
-    def require_fit(self, backbone: Backbone) -> None:
+    def require_fit(self, backbone: FrozenModel) -> None:
         """Refuse a backbone whose layers are not the ones that this member adapts."""
         misfits = set(_targets(self.config, backbone)) ^ set(self.weights)
         for layer in self.weights.keys() - misfits:
@@ -186,20 +202,20 @@ def require_folder_name(name: str) -> None:
         raise LoraEnsError(f"{name!r} cannot name a member: it must be a plain folder name.")
 
 
-def _targets(config: dict[str, Any], backbone: Backbone) -> list[str]:
+def _targets(config: dict[str, Any], backbone: FrozenModel) -> list[str]:
     names = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
     selection = LoraConfig(**{name: value for name, value in config.items() if name in names})
     return [layer for layer in backbone.layers if check_target_module_exists(selection, layer)]
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _read_config(path: Path, with_head: bool) -> dict[str, Any]:
     try:
         config = json.loads(path.read_bytes())
         switched_on = [name for name, value in config.items() if value and name not in _UNDERSTOOD]
     except (OSError, ValueError, AttributeError) as error:
         raise LoraEnsError(f"{path} is missing or damaged: {first_line(error)}") from error
     for name in switched_on:
-        if config[name] not in _HARMLESS.get(name, ()):
+        if config[name] not in _HARMLESS.get(name, ()) and not (with_head and name == "modules_to_save"):
             raise LoraEnsError(
                 f"{path} sets {name} to {config[name]!r}, which lora-ens cannot run. "
                 "Members must be LoRA, rsLoRA or Activated LoRA on linear layers."
@@ -210,15 +226,18 @@ def _read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def _read_weights(path: Path) -> dict[str, tuple[Tensor, Tensor]]:
+def _read_tensors(path: Path) -> dict[str, Tensor]:
     if not path.exists() and path.with_suffix(".bin").exists():
         raise LoraEnsError(
             f"{path} is missing, and the pickle beside it is unsafe to load. Save it as safetensors."
         )
     try:
-        tensors = load(path.read_bytes())  # not mapped: the file may be replaced while we run
+        return load(path.read_bytes())  # not mapped: the file may be replaced while we run
     except (OSError, SafetensorError) as error:
         raise LoraEnsError(f"{path} is missing or damaged: {first_line(error)}") from error
+
+
+def _by_layer(tensors: dict[str, Tensor], path: Path) -> dict[str, tuple[Tensor, Tensor]]:
     halves: dict[str, dict[str, Tensor]] = {}
     for name, tensor in sorted(tensors.items()):
         if not (parts := _TENSOR_NAME.fullmatch(name)):

@@ -6,15 +6,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lora_ens.engine.backbone import Backbone
 from lora_ens.engine.forward_context import Factors
+from lora_ens.engine.frozen import FrozenModel
 from lora_ens.engine.member import Member
 
 
 class Stack:
     """A member of lower rank, or without a layer, is padded with zeros, which get no gradient."""
 
-    def __init__(self, backbone: Backbone, members: Sequence[Member]) -> None:
+    def __init__(self, backbone: FrozenModel, members: Sequence[Member]) -> None:
         self.members = list(members)
         self.factors: dict[str, Factors] = {}
         for layer, module in backbone.layers.items():

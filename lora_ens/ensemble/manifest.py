@@ -12,7 +12,6 @@ from lora_ens.inference.embedding import Detector
 from lora_ens.inference.extractive.reading import Extraction
 from lora_ens.settings import AdapterSettings, Precision, TrainSettings
 
-MANIFEST = "ensemble.json"
 FORMAT_VERSION = 5
 READABLE_VERSIONS = (1, 2, 3, 4, 5)  # each only adds keys, whose defaults keep an older ensemble's results
 MIN_DEFAULT_NEW_TOKENS = 32

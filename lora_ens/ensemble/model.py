@@ -148,7 +148,7 @@ class LoraEnsemble:
 
     def require_room(self, path: PathLike) -> None:
         """Raise now what `save_pretrained(path)` would raise after a long `fit`."""
-        distributed.on_main(lambda: storage.require_room(Path(path), self._roster.members))
+        distributed.on_main(lambda: storage.folder_at(Path(path)).require_room(self._roster.members))
 
     def add_member(self, path: PathLike, name: str | None = None) -> None:
         """Add the PEFT adapter in `path`, under its folder's name unless another is given."""

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from lora_ens.data import digest, locked, replacing
-from lora_ens.data.model_hub import BOOSTING_MODEL
+from lora_ens.data.files import remove
+from lora_ens.data.model_hub import ENSEMBLE, require_no_other_kind
 from lora_ens.engine import distributed
 from lora_ens.ensemble import storage
 from lora_ens.ensemble.model import LoraEnsemble
@@ -41,14 +42,13 @@ def train_into(
     def begin() -> bool:
         """Whether there is training left to do."""
         held.enter_context(locked(out))
-        if (out / BOOSTING_MODEL).exists():
-            raise LoraEnsError(f"{out} holds a boosting model. Pass another --out.")
+        require_no_other_kind(out, ENSEMBLE)
         if not storage.has_manifest(out):
             return True
         # Killed between the save and the removal of the checkpoint.
         saved_since = checkpoint.exists() and storage.saved_at(out) >= checkpoint.stat().st_mtime_ns
         if saved_since and run_of(checkpoint) == storage.read_manifest(out).run:
-            storage.finish_save(out)
+            storage.folder_at(out).finish_save()
             if saving.is_file() and saving.read_text() == request:
                 return False
             finish()  # it was another request's
@@ -64,8 +64,8 @@ def train_into(
             partial.write_text(request)
 
     def finish() -> None:
-        checkpoint.unlink()
-        saving.unlink(missing_ok=True)
+        remove(checkpoint)
+        remove(saving)
 
     with ExitStack() as held:
         if distributed.on_main(begin):

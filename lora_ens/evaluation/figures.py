@@ -67,14 +67,20 @@ def trust(evaluation: Evaluation) -> Figure:
     answerers: dict[str, list[Answers]] = {"single": sides.members, "ensemble": [sides.ensemble]}
     missing = any(np.isnan(one.values("confidence")).any() for one in (*sides.members, sides.ensemble))
     score = "likelihood" if missing else "confidence"
+    graded = {label: [(one.values(score), one.right) for one in group] for label, group in answerers.items()}
+    return trust_of(graded, score)
+
+
+def trust_of(graded: dict[str, list[tuple[np.ndarray, np.ndarray]]], score: str) -> Figure:
+    """Each curve is the mean over some pairs of scores and of which answers were right."""
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     risk, reliability = figure.subplots(1, 2)
     reliability.plot([0, 1], [0, 1], color="black", linewidth=0.6, linestyle=":")
-    for label, group in answerers.items():
+    for label, group in graded.items():
         colour, marker = STYLES[label]
-        curve = np.mean([metrics.risk_coverage(one.values(score), one.right) for one in group], axis=0)
+        curve = np.mean([metrics.risk_coverage(*one) for one in group], axis=0)
         risk.plot(np.arange(1, len(curve) + 1) / len(curve), curve, color=colour, label=label)
-        bins = np.mean([metrics.reliability(one.values(score), one.right) for one in group], axis=0)
+        bins = np.mean([metrics.reliability(*one) for one in group], axis=0)
         reliability.plot(*bins, color=colour, marker=marker, markersize=4)
     risk.set(title="Risk and coverage", xlabel=f"share answered, by {score}", ylabel="error rate among them")
     reliability.set(title="Reliability", xlabel=f"{score}, in ten bins of equal mass", ylabel="accuracy")

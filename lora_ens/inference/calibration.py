@@ -28,6 +28,7 @@ ANSWERABLE_MEASURES = (
     "sentence_coverage",
     "clause_coverage",
 )
+ANSWERABLE_PENALTY = 0.25  # its measures overlap little; a heavier one leaves clear cases in doubt
 # Of a prompt being unanswerable, beyond what the user's own examples show.
 PRIOR_ODDS = 0.1
 
@@ -46,7 +47,14 @@ def _measured(prediction: Prediction, example: Example, with_cues: bool) -> list
 
 def _fit_answerable(measured: Sequence[Measured], answerable: Sequence[bool], made: int) -> Calibrator:
     """So many of the unanswerable examples were `made`, and their number says nothing of real traffic."""
-    fitted = Calibrator.fit(measured, answerable, usual=ANSWERABLE_MEASURES, few=[ANSWER_LOGIT], smooth=False)
+    fitted = Calibrator.fit(
+        measured,
+        answerable,
+        usual=ANSWERABLE_MEASURES,
+        penalty=ANSWERABLE_PENALTY,
+        few=[ANSWER_LOGIT],
+        smooth=False,
+    )
     unanswerable = len(answerable) - sum(answerable)
     expected = unanswerable - made + PRIOR_ODDS * sum(answerable) * bool(made)
     return replace(fitted, intercept=fitted.intercept + float(np.log(unanswerable / expected)))

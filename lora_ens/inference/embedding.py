@@ -25,7 +25,7 @@ ROWS_AT_ONCE = 1024
 @torch.no_grad()
 def _mean_states(backbone: Backbone, inputs: Sequence[tuple[Tokens, ...]]) -> np.ndarray:
     """[inputs, parts * hidden]. An end marker takes the first position, whose state is unlike any other."""
-    depth, end = max(1, round(DEPTH * backbone.cache_shape[0])), backbone.tokenizer.eos_token_id
+    depth, end = max(1, round(DEPTH * backbone.depth)), backbone.tokenizer.eos_token_id
     means = []
     for batch in pack(inputs, lambda parts: sum(map(len, parts)), backbone.attention.pass_tokens):
         trees = [Tree([0]) for _ in batch]

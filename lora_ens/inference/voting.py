@@ -44,7 +44,7 @@ def rank(
 
     def standing(draft: Prediction) -> tuple[tuple[float, ...], Candidate]:
         voters = [n for n, other in enumerate(drafts) if other is draft or same(other.answer, draft.answer)]
-        sureness = np.logaddexp.reduce([drafts[n].measures["log_likelihood"] for n in voters])
+        sureness = float(np.logaddexp.reduce([drafts[n].measures["log_likelihood"] for n in voters]))
         copies = sum(other.token_ids == draft.token_ids for other in drafts)
         key = len(voters), sureness if luck is None else luck[voters[0]], not draft.cut_off, copies
         return key, Candidate(draft, len(voters) / len(drafts), float(sureness - np.log(len(voters))))

@@ -15,26 +15,29 @@ from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request as Connection
 
+from lora_ens.classifier.model import LoraEnsembleClassifier
 from lora_ens.data import read_examples
 from lora_ens.engine.backbone import sharing_backbones
 from lora_ens.ensemble.model import LoraEnsemble
 from lora_ens.errors import LoraEnsError, listed
-from lora_ens.inference.prediction import Prediction
-from lora_ens.server.batcher import Batcher, QueueFull
+from lora_ens.server.batcher import Answers, Batcher, Model, QueueFull
+from lora_ens.server.classifier import ServedClassifier
 from lora_ens.server.schema import Answer, Reply, Request, Served
 
 _BEARER = Depends(HTTPBearer(auto_error=False))
+_OF_A_LABEL: dict[str, Any] = {"cut_off": False, "excerpt": None, "no_answer": None, "span": None}
+
+Load = Callable[[str], LoraEnsemble | LoraEnsembleClassifier]
 
 
-def _in_passing_thread(load: Callable[[str], LoraEnsemble], path: str) -> LoraEnsemble:
+def _in_passing_thread(load: Load, path: str) -> Model:
     """A thread that has used torch keeps OpenMP workers, and idle ones slow the model's thread by a fifth."""
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(load, path).result()
+        model = thread.submit(load, path).result()
+    return model if isinstance(model, LoraEnsemble) else ServedClassifier(model)
 
 
-async def _while_connected(
-    work: Coroutine[Any, Any, list[Prediction]], client: Connection
-) -> list[Prediction]:
+async def _while_connected(work: Coroutine[Any, Any, Answers], client: Connection) -> Answers:
     """Once the body has been read, all that a client can still send is its leaving."""
     working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(client.receive())
     try:
@@ -49,15 +52,15 @@ async def _while_connected(
 
 def create_app(
     paths: Mapping[str, str],
-    load: Callable[[str], LoraEnsemble],
+    load: Load,
     settings: dict[str, Any],
     key: str | None,
     host: str,
     max_body_bytes: int,
     max_queue: int,
 ) -> FastAPI:
-    load = partial(_in_passing_thread, sharing_backbones()(load))
-    ensembles = {name: load(path) for name, path in paths.items()}
+    served_from = partial(_in_passing_thread, sharing_backbones()(load))
+    ensembles = {name: served_from(path) for name, path in paths.items()}
     batcher, reloading = Batcher(max_queue), asyncio.Lock()
 
     async def authorise(given: HTTPAuthorizationCredentials | None = _BEARER) -> None:
@@ -66,7 +69,7 @@ def create_app(
                 401, "Send the key as 'Authorization: Bearer KEY'.", {"WWW-Authenticate": "Bearer"}
             )
 
-    def named(name: str) -> LoraEnsemble:
+    def named(name: str) -> Model:
         if name not in ensembles:
             raise HTTPException(404, f"There is no ensemble {name[:60]!r}; there is {listed(ensembles)}.")
         return ensembles[name]
@@ -95,7 +98,10 @@ def create_app(
             "why_no_abstention": ensemble.why_no_abstention(**own),
         }
         predictions = await _while_connected(batcher.predict(ensemble, examples, own), client)
-        return Reply(predictions=[Answer(**p.summary(), samples=p.samples) for p in predictions], **whys)
+        answers = [
+            Answer.model_validate(_OF_A_LABEL | p.summary() | {"samples": p.samples}) for p in predictions
+        ]
+        return Reply(predictions=answers, **whys)
 
     @routes.get("/ensembles")
     async def served() -> list[Served]:
@@ -106,7 +112,7 @@ def create_app(
         """Read it from its folder again. Until that succeeds, the one in memory goes on answering."""
         named(name)
         async with reloading:
-            ensembles[name] = await asyncio.to_thread(load, paths[name])
+            ensembles[name] = await asyncio.to_thread(served_from, paths[name])
         return described(name)
 
     app = FastAPI(title="lora-ens", redoc_url=None)

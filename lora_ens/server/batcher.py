@@ -2,16 +2,18 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from lora_ens.classifier.records import Assessment
 from lora_ens.data import Example, grouped
 from lora_ens.ensemble.model import LoraEnsemble
 from lora_ens.errors import LoraEnsError
 from lora_ens.inference.prediction import Prediction
+from lora_ens.server.classifier import ServedClassifier
 from lora_ens.server.scheduler import SLICE_SECONDS, Abandoned, Scheduler, Turn
 
 # Clients that were answered together come back within moments of each other.
@@ -22,6 +24,9 @@ MAX_BATCHES = 4  # under way at once, of small requests and of large ones: each 
 SMALL_SCORINGS, SMALL_CHARACTERS, SMALL_NEW_TOKENS = 256, 20_000, 256
 SMALL_PROMPTS = 16
 
+Model = LoraEnsemble | ServedClassifier
+Answers = Sequence[Prediction | Assessment]
+
 
 class QueueFull(LoraEnsError):
     """The server has all the work that it may hold."""
@@ -29,10 +34,10 @@ class QueueFull(LoraEnsError):
 
 @dataclass(eq=False)
 class _Job:
-    ensemble: LoraEnsemble  # as it was when the request came, whatever is reloaded later
+    ensemble: Model  # as it was when the request came, whatever is reloaded later
     examples: Sequence[Example]
     settings: dict[str, Any]
-    done: "asyncio.Future[list[Prediction]]"
+    done: "asyncio.Future[Answers]"
 
     @cached_property
     def is_large(self) -> bool:
@@ -55,8 +60,8 @@ class Batcher:
         self._worker: asyncio.Task | None = None
 
     async def predict(
-        self, ensemble: LoraEnsemble, examples: Sequence[Example], settings: dict[str, Any]
-    ) -> list[Prediction]:
+        self, ensemble: Model, examples: Sequence[Example], settings: dict[str, Any]
+    ) -> Answers:
         """If it is cancelled, its work stops, unless another request shares the batch."""
         if self.held + len(examples) > self.max_queue:
             raise QueueFull(f"The server holds {self.held} prompts, and its limit is {self.max_queue}.")
@@ -117,16 +122,16 @@ class Batcher:
             else:
                 job.done.set_result(outcome)
 
-    def _compute(self, jobs: list[_Job], turn: Turn) -> list[list[Prediction] | Exception]:
+    def _compute(self, jobs: list[_Job], turn: Turn) -> list[Answers | Exception]:
         with self._scheduler.taking(turn):
             return _answer(jobs)
 
 
-def _answer(jobs: Sequence[_Job]) -> list[list[Prediction] | Exception]:
+def _answer(jobs: Sequence[_Job]) -> list[Answers | Exception]:
     """If the batch fails, each request is tried alone, so that a bad one fails no other."""
     try:
         examples = [example for job in jobs for example in job.examples]
-        predictions = iter(jobs[0].ensemble.predict(examples, **jobs[0].settings))
+        predictions: Iterator[Any] = iter(jobs[0].ensemble.predict(examples, **jobs[0].settings))
     except Exception as error:
         alone = len(jobs) == 1 or isinstance(error, Abandoned)
         return [error] * len(jobs) if alone else [_answer([job])[0] for job in jobs]

@@ -9,6 +9,8 @@ from lora_ens.settings import MAX_CHOICES
 MAX_PROMPTS = 256
 MAX_SCORINGS = 16_384  # prompts times choices
 
+Label = str | bool | int | float
+
 
 class Question(BaseModel):
     model_config = ConfigDict(extra="forbid")
@@ -35,7 +37,7 @@ class Request(BaseModel):
 
 
 class Answer(BaseModel):
-    answer: str
+    answer: Label | list[Label] = Field(description="Text or, from a classifier, a label or a list of them.")
     confidence: float | None = Field(description="The probability that it is right, if calibrated.")
     abstain: bool | None = Field(
         description="Whether to pass it to a person: below a threshold, or unfamiliar."
@@ -50,7 +52,7 @@ class Answer(BaseModel):
     unfamiliar: bool | None = Field(description="Whether it is past the range where confidence was checked.")
     no_answer: bool | None = Field(description="Whether the context does not answer the prompt.")
     span: tuple[int, int] | None = Field(description="The answer's characters in the context.")
-    samples: list[str] = Field(description="Each member's own answer.")
+    samples: list[Label | list[Label]] = Field(description="Each member's own answer.")
 
 
 class Reply(BaseModel):

@@ -27,7 +27,7 @@ def estimated_seconds(
     frozen = per_token * sum(map(len, {prompt.frozen for prompt in prompts}))
     each = per_token * sum(len(prompt.adapted) + len(answer) - 1 for prompt, answer in zip(prompts, answers))
     each += per_weight * backbone.head.weight.numel() * sum(map(len, answers))
-    calls = len(schedule) * backbone.cache_shape[0] * SECONDS_A_BLOCK
+    calls = len(schedule) * backbone.depth * SECONDS_A_BLOCK
     return epochs * (frozen + 2 * members * each) + calls, ANSWERING_COST * (frozen + members * each) / len(
         prompts
     )

@@ -30,6 +30,7 @@ from lora_ens.errors import LoraEnsError
 from lora_ens.settings import TrainSettings
 from lora_ens.training.best_epoch import BestEpoch
 from lora_ens.training.checkpoint import Checkpoint
+from lora_ens.training.optimising import clip_each, gradient_norms, learning_rate
 from lora_ens.training.schedule import Schedule, Step
 
 logger = logging.getLogger(__name__)
@@ -199,21 +200,14 @@ class Trainer:
 
     def _clip_each(self, number: int, losses: Tensor) -> None:
         gradients = self._gradients()
-        norms = torch.stack([gradient.norm(dim=(1, 2)) for gradient in gradients]).norm(dim=0)
+        norms = gradient_norms(gradients)
         # Under fp16, a gradient's overflow is the loss scaler's business: it skips the step.
         if not (losses + (0 if self.accelerator.scaler else norms)).isfinite().all():
             name = self.stack.members[self._culprit(losses + norms)].name
             raise LoraEnsError(f"Member {name!r} diverged at step {number + 1}. Lower learning_rate.")
-        factors = (self.settings.max_grad_norm / (norms + 1e-6)).clamp(max=1)
-        for gradient in gradients:
-            gradient.mul_(factors[:, None, None])
+        clip_each(gradients, norms, self.settings)
 
     def _culprit(self, signs: Tensor) -> int:
         """Masked matmuls can pass one member's NaN to others. It has the largest weights."""
         sizes = torch.stack([parameter.detach().abs().amax(dim=(1, 2)) for parameter in self.parameters])
         return int(sizes.nan_to_num(torch.inf).amax(dim=0).where(~signs.isfinite(), -1).argmax())
-
-
-def learning_rate(step: int, total: int, settings: TrainSettings) -> float:
-    rise = round(settings.warmup * total)
-    return settings.learning_rate * min((step + 1) / (rise + 1), (total - step) / max(1, total - rise))

@@ -27,7 +27,7 @@ def mutated(blank: int, mutations: int, random: np.random.Generator) -> Example:
 def _examples(levels: Iterable[int], *seed: object) -> list[Example]:
     """Each run of 25 blanks every letter once. Repeated prompts are dropped."""
     random = stream("mutation", *seed)
-    blanks = random.permutation(len(ALPHABET))
+    blanks = random.permutation(len(ALPHABET)).tolist()
     return list(
         dict.fromkeys(mutated(blanks[n % len(blanks)], level, random) for n, level in enumerate(levels))
     )

@@ -3,11 +3,10 @@
 import gc
 import json
 import re
-import shutil
 import sys
 import tracemalloc
 from pathlib import Path
-from unittest.mock import Mock, create_autospec
+from unittest.mock import Mock
 
 import huggingface_hub
 import numpy as np
@@ -229,20 +228,6 @@ def test_boosting_from_yaml(cli, gpt2):
     np.testing.assert_allclose(out.notes_weight, model.predict_modalities(new)["notes", "weight"], atol=1e-6)
     assert cli("select model new.csv --k 3 --json")["rows"] == model.select(new, 3)
     assert cli("eval model t.csv --target score --json")["coverage"] > 0.85
-
-
-@pytest.fixture
-def api(monkeypatch, tmp_path):
-    """A Hub that is the folder hub/."""
-    api = create_autospec(huggingface_hub.HfApi)
-    api().create_repo.return_value = huggingface_hub.RepoUrl("me/qa")
-    api().repo_info.return_value.private = True
-    api().upload_folder.side_effect = lambda repo_id, folder_path, **_: shutil.copytree(
-        folder_path, tmp_path / "hub" / repo_id
-    )
-    monkeypatch.setattr(huggingface_hub, "HfApi", api)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **_: tmp_path / "hub" / name)
-    return api
 
 
 def test_nothing_private_goes_to_a_public_repository(api, gpt2, tmp_path):

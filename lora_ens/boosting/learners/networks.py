@@ -23,7 +23,7 @@ ROWS_AT_ONCE = 4096
 
 
 def mean_and_sigma(outputs: Tensor) -> tuple[Tensor, Tensor]:
-    return outputs[:, 0], F.softplus(outputs[:, 1]) + MIN_SIGMA
+    return outputs[..., 0], F.softplus(outputs[..., 1]) + MIN_SIGMA
 
 
 def negative_log_likelihood(mean: Tensor, sigma: Tensor, y: Tensor) -> Tensor:

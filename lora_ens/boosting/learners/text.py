@@ -18,11 +18,26 @@ from lora_ens.engine.member import Member
 from lora_ens.engine.stack import Stack
 from lora_ens.errors import LoraEnsError
 from lora_ens.settings import DEFAULT_BACKBONE, AdapterSettings, TrainSettings
-from lora_ens.training.trainer import learning_rate
+from lora_ens.training.optimising import learning_rate
 
 PENALTIES = np.logspace(0, 6, 13)
 PENALTY_FOLDS = 4
 HEAD_RATE = 0.2  # of the adapter's: the head starts fitted, and its weights are small
+
+
+def gaussian_head(x: np.ndarray, targets: Targets, random: np.random.Generator) -> np.ndarray:
+    """[columns + 1, 2]: ridge regressions for the mean and for sigma, with the bias last."""
+    folds = fold_numbers(targets.groups, PENALTY_FOLDS, random)
+    mean, errors = fit_ridge(x, targets.y, targets.weights, folds, PENALTIES)
+    # The inverse of softplus, at the sigma that an error of this size suggests, drawn towards the usual.
+    sizes = (np.abs(errors) + np.abs(errors).mean()) * np.sqrt(np.pi / 8) + MIN_SIGMA
+    sigma, _ = fit_ridge(x, sizes + np.log(-np.expm1(-sizes)), targets.weights, folds, PENALTIES)
+    return np.column_stack([mean, sigma]).astype(np.float32)
+
+
+def beta_nll(mean: Tensor, sigma: Tensor, y: Tensor) -> Tensor:
+    """Weighting by sigma keeps hard rows from being written off as noise."""
+    return negative_log_likelihood(mean, sigma, y) * sigma.detach()
 
 
 @dataclass(eq=False, repr=False)
@@ -43,14 +58,9 @@ class TextHead(CrossFitted):
     def _fit_one(self, inputs: np.ndarray, targets: Targets, random: np.random.Generator) -> State:
         vectors = self._embedder.vectors(list(inputs))
         centre, spread = vectors.mean(axis=0), vectors.std(axis=0) + 1e-3
-        x, folds = (vectors - centre) / spread, fold_numbers(targets.groups, PENALTY_FOLDS, random)
-        mean, errors = fit_ridge(x, targets.y, targets.weights, folds, PENALTIES)
-        # The inverse of softplus, at the sigma that an error of this size suggests, drawn towards the usual.
-        sizes = (np.abs(errors) + np.abs(errors).mean()) * np.sqrt(np.pi / 8) + MIN_SIGMA
-        sigma, _ = fit_ridge(x, sizes + np.log(-np.expm1(-sizes)), targets.weights, folds, PENALTIES)
+        head = gaussian_head((vectors - centre) / spread, targets, random)
         backbone = self._embedder.backbone
         self.backbone = backbone.name  # a local folder must be found from any working directory
-        head = np.column_stack([mean, sigma]).astype(np.float32)
         return {"centre": centre, "spread": spread, "head": head, "fingerprint": backbone.fingerprint}
 
     def _stack(self, model: State) -> Stack | None:
@@ -101,8 +111,7 @@ class TextAdapter(TextHead):
                     batch.tolist(), lambda row: len(inputs[row]), embedder.backbone.attention.pass_tokens
                 ):
                     mean, sigma = _apply(model, head, embedder.pooled(list(inputs[rows]), stack))
-                    # Weighting by sigma (beta-NLL) keeps hard rows from being written off as noise.
-                    losses = negative_log_likelihood(mean, sigma, y[rows]) * sigma.detach() * weights[rows]
+                    losses = beta_nll(mean, sigma, y[rows]) * weights[rows]
                     (losses.sum() / len(batch)).backward()
                 if not torch.nn.utils.clip_grad_norm_(parameters, settings.max_grad_norm).isfinite():
                     raise LoraEnsError(f"The text adapter diverged at step {step + 1}. Lower learning_rate.")

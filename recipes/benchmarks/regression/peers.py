@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from sklearn.model_selection import ShuffleSplit
 
+from lora_ens.boosting.catalogue import TEXT
 from lora_ens.boosting.learner import Normal, fold_numbers
 from lora_ens.data import stream
 from lora_ens.data.tables.values import read_frame
@@ -43,6 +44,7 @@ class PeerRun(Settings):
         large_splits: The same, of one with over 5,000 rows.
         peers: Which to run. Default: all.
         reviews: How many of the reviews to use.
+        text_learners: Those to try on the reviews.
         peers_python: The interpreter of an environment with NGBoost, CatBoost and MAPIE.
     """
 
@@ -51,6 +53,7 @@ class PeerRun(Settings):
     large_splits: int = 5
     peers: tuple[str, ...] | None = None
     reviews: int = 3000
+    text_learners: tuple[str, ...] = ("text", TEXT)
     peers_python: str = ".venv-peers/bin/python"
 
 
@@ -116,15 +119,15 @@ def _reviews(path: Path, run: PeerRun, backbone: str) -> Table:
     held_out = fold_numbers(frame[REVIEW_GROUP].factorize()[0], FOLDS, stream("reviews")) == FOLDS - 1
     split = Split(frame[~held_out], frame[held_out], REVIEW_TARGET, REVIEW_GROUP, 0)
     outcomes = {Method.MEAN: split.training_mean(), "Table alone": _ours(split, {"table": REVIEW_TABLE})[1]}
-    for label, learner in (("head", "text_head"), ("adapter", "text")):
-        learners = {"text": {"learner": learner, "backbone": backbone}}
-        passed, both = _ours(split, {"text": REVIEW_TEXT, "table": REVIEW_TABLE}, learners)
+    for label in run.text_learners:
+        given = {"learner": label} | ({} if label == TEXT else {"backbone": backbone})
+        passed, both = _ours(split, {"text": REVIEW_TEXT, "table": REVIEW_TABLE}, {"text": given})
         alone = split.of_forecast(passed.fused("learned", slice(1)))
-        outcomes |= {f"Text {label} alone": alone, f"Text {label} and table": both}
+        outcomes |= {f"{label} alone": alone, f"{label} and table": both}
     outcomes[Method.UNBOOSTED] = split.of_forecast(passed.fused("mean"))
     results = gather([outcomes, *_peers(run, [split], REVIEW_TEXT)])
-    note = f"{held_out.sum():,} rows of other products are held out. The adapter reuses the head's features."
-    return summary.scores(f"reviews: {len(frame):,} rows", note, results, "Text adapter and table")
+    note = f"{held_out.sum():,} rows of other products are held out."
+    return summary.scores(f"reviews: {len(frame):,} rows", note, results, f"{label} and table")
 
 
 def compare(run: PeerRun, data: str | None, backbone: str) -> Iterator[Table]:

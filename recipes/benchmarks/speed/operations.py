@@ -21,7 +21,7 @@ def _forward(ensemble: LoraEnsemble, sequences: Iterable[tuple[object, Tokens, T
             if answer and place >= len(prompt):
                 wanted.add(node)
     backbone = ensemble.backbone
-    last_mlp = f".{backbone.cache_shape[0] - 1}.mlp."
+    last_mlp = f".{backbone.depth - 1}.mlp."
     sizes = [
         len(wanted if last_mlp in n else nodes) * own.weight.shape.numel()
         for n, own in backbone.layers.items()

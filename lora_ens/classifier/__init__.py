@@ -1,0 +1,1 @@
+"""`LoraEnsembleClassifier` and its storage."""
