@@ -7,6 +7,7 @@ from tiny import messages
 
 from lora_ens import LoraEnsembleClassifier as Classifier
 from lora_ens.confidence.abstention import TargetOutOfReach
+from lora_ens.confidence.centroids import Centroids
 from lora_ens.confidence.scaling import Scaling
 
 
@@ -108,3 +109,9 @@ def test_scaling_finds_the_temperature(several):
     first = np.eye(4, dtype=bool)[(true(logits).cumsum(axis=1) > draws[:, :1]).argmax(axis=1)]
     found, _ = Scaling.fit(logits, draws < true(logits) if several else first, np.ones(5000), several)
     assert found == pytest.approx(true, abs=0.05)
+
+
+def test_a_point_between_the_topics_of_one_class_is_far():
+    points = np.random.default_rng(0).normal(0, 0.1, (1, 60, 8)) + np.eye(8)[np.arange(60) % 2]
+    centroids = Centroids.fit(points, np.ones((60, 1), bool), np.ones((1, 60), bool))
+    assert centroids.distances(points.mean(axis=1, keepdims=True)) > np.median(centroids.distances(points))
