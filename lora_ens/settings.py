@@ -224,6 +224,7 @@ class AnswerSettings(Settings):
             4,096, or 32,768 on a GPU.
         choices: The only answers allowed; each is scored, and none is written. Default: those given in
             training, if any. An empty list lets members write.
+        schema: A JSON Schema to hold answers to. Default: the one from training, if any.
     """
 
     max_new_tokens: int | None = None
@@ -233,6 +234,7 @@ class AnswerSettings(Settings):
     choose: Choice | None = None
     batch_tokens: int | None = None
     choices: list[str] | None = None
+    schema: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         self._number("batch_tokens", 1, whole=True)
@@ -243,6 +245,8 @@ class AnswerSettings(Settings):
         self._number("temperature", 0)
         if self.choices is not None:
             object.__setattr__(self, "choices", _choices(self.choices))
+        if hasattr(self.schema, "model_json_schema"):  # a Pydantic class
+            object.__setattr__(self, "schema", self.schema.model_json_schema())  # type: ignore[union-attr]
 
     @property
     def sampling_temperature(self) -> float:

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
-from tiny import build_backbone, build_encoder, labelled
+from tiny import build_backbone, build_encoder, labelled, orders
 
 from lora_ens import LoraEnsemble
 from lora_ens.engine.backbone import Backbone
@@ -57,4 +57,12 @@ def trained(llama, tmp_path_factory):
     """The folder of a calibrated ensemble that knows which of `labelled`'s prompts are toss-ups."""
     folder = tmp_path_factory.mktemp("trained")
     LoraEnsemble(llama, 2).fit(labelled(0, 400), epochs=3, learning_rate=0.01).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def orders_model(llama, tmp_path_factory):
+    """The folder of an ensemble whose answers are JSON objects."""
+    folder = tmp_path_factory.mktemp("orders")
+    LoraEnsemble(llama, 2).fit(orders(0, 400), epochs=2, learning_rate=0.02).save_pretrained(folder)
     return folder

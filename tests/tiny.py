@@ -3,22 +3,29 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import httpx
 import numpy as np
 import pytest
 import torch
+import uvicorn
 from peft import PeftModel
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from lora_ens import LoraEnsemble
+from lora_ens.cli.loading import Loading
 from lora_ens.data.examples import read_examples
 from lora_ens.engine.attention.paged import PagedBackend
 from lora_ens.ensemble.fitting import encoder_for
+from lora_ens.server.app import create_app
 from lora_ens.settings import TrainSettings
 from lora_ens.training.schedule import Step
 from lora_ens.training.trainer import Trainer
@@ -240,3 +247,42 @@ def run_script(script, *arguments, **environment):
 def peak_megabytes():
     """Of this process alone. `getrusage` would count its parent's, from before the exec."""
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
+
+
+@contextmanager
+def serving(paths, key=None, max_queue=1024, settings=None):
+    app = create_app(
+        paths,
+        Loading().any_kind,
+        {"max_new_tokens": 4} if settings is None else settings,
+        key,
+        "127.0.0.1",
+        10_000,
+        max_queue,
+    )
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        ThreadPoolExecutor(1) as thread,
+        ExitStack() as stop,
+    ):
+        stop.callback(setattr, server, "should_exit", True)
+        thread.submit(server.run, [listener])
+        yield stop.enter_context(
+            httpx.Client(
+                base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", trust_env=False, timeout=60
+            )
+        )
+
+
+def orders(seed, count):
+    """The prompt tells the field k, and says nothing of t. Seeds 0 and 1 share no prompt."""
+    random = np.random.default_rng(seed)
+    pairs = zip(random.choice(["a", "b"], count), random.choice(["p", "q"], count).tolist())
+    return [
+        {
+            "prompt": f"{random.integers(50, 500) * 2 + seed} {own}",
+            "answer": {"t": coin, "k": "y" if own == "a" else "n"},
+        }
+        for own, coin in pairs
+    ]

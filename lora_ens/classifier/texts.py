@@ -51,6 +51,8 @@ def cells_of(example: Example, columns: Sequence[Any]) -> Cells:
     """Where a classifier reads two columns, a context is the first and the prompt the second."""
     if len(columns) > 2:
         raise LoraEnsError(f"This classifier reads {listed(columns)}. Give it a table, with predict.")
+    if example.turns:
+        raise LoraEnsError("A classifier reads neither a system prompt nor earlier turns. Send one message.")
     if example.context and len(columns) == 1:
         raise LoraEnsError("This classifier reads one text, and would not read the context. Leave it out.")
     return (example.context, example.prompt)[-len(columns) :]

@@ -66,6 +66,12 @@ def _facts(p: Prediction, why: str | None, context: str) -> Facts:
     if p.span:
         yield "Span", f"characters {p.span[0]:,} to {p.span[1]:,}"
     yield from _trust(p, why)
+    for name, own in (p.fields or {}).items():
+        if own.value is not None or (own.confidence or 1) < DOUBTFUL_BELOW:
+            yield (
+                f"  {harmless(name)}",
+                f"{own.value!r}" + ("" if own.confidence is None else f" {own.confidence:.2f}"),
+            )
     tokens = [(repr(token), probability) for token, probability in p.token_probabilities]
     if not p.cut_off:
         tokens[-1] = "the end", tokens[-1][1]

@@ -9,6 +9,7 @@ from lora_ens.cli.classification import labelled
 from lora_ens.cli.loading import Loading, is_classifier
 from lora_ens.cli.output import Output, prints
 from lora_ens.data import Columns, locked
+from lora_ens.data.example import have_verdicts
 from lora_ens.data.model_hub import kind_in
 from lora_ens.errors import LoraEnsError
 from lora_ens.settings import AnswerSettings, Settings
@@ -61,7 +62,8 @@ def main(
             examples, ensemble = columns.read(plan.data, labelled=True), loading.ensemble(plan.ensemble)
             ensemble.calibrate(examples, **goal, **asdict(answering))
             ensemble.save_pretrained(out)
-            threshold = ensemble.threshold
+            judged = have_verdicts(examples)
+            threshold = ensemble.scoring_threshold if judged else ensemble.threshold
     record = {
         "out": str(out),
         "threshold": threshold

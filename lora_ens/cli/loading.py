@@ -1,7 +1,7 @@
 """Opening the model that a command names."""
 
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lora_ens.data.model_hub import BOOSTING_MODEL, CLASSIFIER, kind_in, local_folder
 from lora_ens.errors import LoraEnsError
@@ -25,7 +25,7 @@ class Loading(Settings):
 
     def ensemble(self, name: str) -> "LoraEnsemble":
         if is_boosting(name):
-            raise LoraEnsError(f"{name} is a boosting model. It works with predict, eval and select.")
+            raise LoraEnsError(f"{name} is a boosting model. It works with predict, eval, select and serve.")
         from lora_ens import LoraEnsemble
 
         return LoraEnsemble.from_pretrained(name, backbone=self.backbone, precision=self.precision)
@@ -39,7 +39,11 @@ class Loading(Settings):
 
         return LoraEnsembleClassifier.from_pretrained(name, backbone=self.backbone)
 
-    def either(self, name: str) -> "LoraEnsemble | LoraEnsembleClassifier":
+    def any_kind(self, name: str) -> Any:
+        if is_boosting(name):
+            from lora_ens import UncertaintyBoostingRegressor
+
+            return UncertaintyBoostingRegressor.from_pretrained(name)
         return self.classifier(name) if is_classifier(name) else self.ensemble(name)
 
 

@@ -30,7 +30,9 @@ ROWS_AT_ONCE = 128  # for each process; sixteen times as many on a GPU
 ALWAYS = ["answer", "confidence", "abstain", "likelihood", "disagreement", "votes", "cut_off"]
 WHERE_GIVEN = ["novelty", "unfamiliar", "no_answer", "span", "excerpt", "choices"]
 SCORES, INTERVAL = ["likelihood", "disagreement"], ["prediction", "std", "low", "high"]
-_ADDED = re.compile("|".join([*ALWAYS, *INTERVAL, *WHERE_GIVEN, "why_unfamiliar", ".+_(mean|std|weight)"]))
+_ADDED = re.compile(
+    "|".join([*ALWAYS, *INTERVAL, *WHERE_GIVEN, "why_unfamiliar", "field_.+", ".+_(mean|std|weight)"])
+)
 
 
 @dataclass(frozen=True)
@@ -151,17 +153,27 @@ def _write(
         with progress("Row", sheet.size, done) as advance:
             for predictions in after(done):
                 if prints():
-                    journal.add([prediction.summary() for prediction in predictions])
+                    journal.add([_flat(prediction.summary()) for prediction in predictions])
                 advance(len(predictions))
         return _finish(out, sheet, journal, names) if prints() else {}
 
 
+def _flat(summary: dict[str, Any]) -> dict[str, Any]:
+    """Two columns for each field of a JSON answer."""
+    for name, own in (summary.pop("fields", None) or {}).items():
+        summary |= {f"field_{name}": own["value"], f"field_{name}_confidence": own["confidence"]}
+    return summary
+
+
 def _finish(out: Path, sheet: Sheet, journal: Journal, always: list[str]) -> dict[str, Any]:
-    counts, given = Counter[str](), set[str]()
+    counts, given, fields = Counter[str](), set[str](), dict[str, None]()
     for result in journal.results():
         counts.update(name for name, value in result.items() if value)
         given.update(name for name, value in result.items() if value is not None)
-    write_beside(out, sheet, [*always, *(name for name in WHERE_GIVEN if name in given)], journal.results)
+        fields |= dict.fromkeys(name for name in result if name.startswith("field_"))
+    optional = dict.fromkeys(name for name in ("confidence", "abstain", *WHERE_GIVEN) if name in given)
+    names = list(dict.fromkeys([*always, *optional, *fields]))
+    write_beside(out, sheet, names, lambda: (fields | own for own in journal.results()))
     journal.path.unlink()
     return {
         "rows": sheet.size,

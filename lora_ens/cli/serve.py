@@ -92,7 +92,7 @@ def main(plan: Serve, answering: AnswerSettings, loading: Loading) -> None:
     os.environ.update(CACHE_LIMITS | os.environ)  # once, and not by each batch's thread
     with listener:
         app = create_app(
-            paths, loading.either, asdict(answering), key, plan.host, plan.max_body_bytes, plan.max_queue
+            paths, loading.any_kind, asdict(answering), key, plan.host, plan.max_body_bytes, plan.max_queue
         )
         host = f"[{plan.host}]" if ":" in plan.host else plan.host
         logger.info("Serving %s at http://%s:%d", ", ".join(paths), host, listener.getsockname()[1])

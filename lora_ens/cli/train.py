@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from lora_ens.cli.output import Output
 from lora_ens.data import Columns, matcher, require_writable
+from lora_ens.data.structure import parsed
 from lora_ens.errors import LoraEnsError
 from lora_ens.settings import (
     AdapterSettings,
@@ -22,8 +23,9 @@ class Train(NewEnsemble):
     Args:
         data: A table of examples, or hub:owner/name[:config][:split].
         start_from: An ensemble to go on training, in place of new members.
-        match: What counts as the same answer: exact (the default), squad, numeric, or an F1 threshold.
+        match: What counts as the same answer: exact (the default), squad, numeric, json, or an F1 threshold.
         choices: The only answers allowed, for classification: such as yes,no, or auto for those in the table.
+        schema: For JSON answers: a file with their JSON Schema, or false to treat them as text.
         validation: What to calibrate on: auto, a share of the examples, a table, or none.
         log_with: Accelerate's trackers, such as tensorboard.
         push_to_hub: A Hub repository to upload the ensemble to.
@@ -34,10 +36,19 @@ class Train(NewEnsemble):
     start_from: str | None = None
     match: float | str | None = None
     choices: list[str] | Literal["auto"] | None = None
+    schema: str | None = None
     validation: float | str = "auto"
     log_with: list[str] | None = None
     push_to_hub: str | None = None
     private: bool = True
+
+
+def _schema_in(path: str) -> Any:
+    if path == "false":
+        return False
+    if (schema := parsed(Path(path).read_text(encoding="utf-8-sig", errors="replace"))) is None:
+        raise LoraEnsError(f"{path} must hold a JSON Schema, which is one JSON object.")
+    return schema
 
 
 def main(
@@ -63,6 +74,7 @@ def main(
     options = {
         "validation": validation,
         "choices": plan.choices,
+        "schema": plan.schema and _schema_in(plan.schema),
         "log_with": plan.log_with,
         **asdict(training),
     }

@@ -1,6 +1,7 @@
 """Files in and out, examples, and what counts as the same answer."""
 
-from lora_ens.data.examples import NO_ANSWER, Columns, Example, grouped, read_examples, sample
+from lora_ens.data.example import NO_ANSWER, Example, grouped, sample
+from lora_ens.data.examples import Columns, read_examples
 from lora_ens.data.files import locked, replacing, require_writable
 from lora_ens.data.matching import Match, Same, is_right, matcher
 from lora_ens.data.seeds import digest, seed_for, stream

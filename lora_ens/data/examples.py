@@ -1,9 +1,8 @@
 """Examples, from whatever form a user holds them in."""
 
 import os
-from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from datetime import date, time
 from decimal import Decimal
 from functools import lru_cache
@@ -12,45 +11,27 @@ from typing import Any
 
 import numpy as np
 
+from lora_ens.data import chat
+from lora_ens.data.chat import Turn
+from lora_ens.data.example import NO_ANSWER, Example
 from lora_ens.data.matching import normalised
-from lora_ens.data.seeds import stream
 from lora_ens.data.spans import are_extracts
+from lora_ens.data.structure import canonical
 from lora_ens.data.tables.hub import with_label_names
 from lora_ens.data.tables.reading import open_table
-from lora_ens.data.tables.sheet import Need, Numeral, Sheet, by_key, column_key
+from lora_ens.data.tables.sheet import Need, Numeral, Sheet, by_key, column_key, plain
 from lora_ens.errors import LoraEnsError
 from lora_ens.settings import TextEncoding
 
-NO_ANSWER = ("",)  # the gold answers of a prompt that its context does not answer
-
 USUAL_NAMES = {
-    "prompt": ("prompt", "question", "instruction", "text", "input"),
+    "prompt": ("prompt", "question", "instruction", "text", "input", *chat.COLUMNS),
     "answer": ("answer", "answers", "completion", "label", "output", "response", "category"),
     "context": ("context",),
     "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "correct": ("correct",),
 }
-
-
-@dataclass(frozen=True)
-class Example:
-    """A prompt with its context and gold answers. Training uses the first answer."""
-
-    prompt: str
-    answers: tuple[str, ...] = ()
-    context: str = ""
-    kind: str = ""  # a task's own label, such as an article or a difficulty
-    typed_context: str = field(default="", compare=False, repr=False)  # before `normalised`, if that differs
-
-    def typed_offset(self, offset: int) -> int:
-        """Where a place in `context` lies in the text that the user gave."""
-        if not (typed := self.typed_context):
-            return offset
-        return bisect_right(range(len(typed) + 1), offset, key=lambda end: len(normalised(typed[:end]))) - 1
-
-    @property
-    def group(self) -> str:
-        """Examples of one group are not independent, so they are split and resampled together."""
-        return self.context or self.prompt
+VERDICTS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 @dataclass(frozen=True)
@@ -83,29 +64,31 @@ class Columns(TextEncoding):
             role: self.need(role).among(keyed if getattr(self, f"{role}_column", None) else free)
             for role in USUAL_NAMES
         }
-        if (
-            found["context"] is None
-            and not self.prompt_column
-            and column_key(found["prompt"]) == "instruction"
-        ):
-            found["context"] = free.get("input")  # as Alpaca has it
+        if not self.prompt_column and (messages := Need(chat.COLUMNS).among(free)) and not found["answer"]:
+            found["prompt"] = messages
+        if column_key(found["prompt"]) == "instruction" and not self.prompt_column:  # as Alpaca has it
+            found["context"] = found["context"] or free.get("input")
+        else:
+            found["history"] = None
         return {
             role: name for role, name in found.items() if name is not None and (labelled or role != "answer")
         }
 
     def open(self, source: str | os.PathLike[str], *, labelled: bool) -> Sheet:
-        needs = [self.need(role, labelled) for role in ("prompt", "answer", "context")]
-        return open_table(source, needs, self.encoding)
+        prompt, answer, context = (self.need(role, labelled) for role in ("prompt", "answer", "context"))
+        if not self.answer_column:  # a conversation holds its own
+            answer = answer._replace(names=[*answer.names, *chat.COLUMNS])
+        return open_table(source, [prompt, answer, context], self.encoding)
 
     def examples(self, sheet: Sheet, *, labelled: bool, unanswered: bool = False) -> Iterator[Example]:
         names = self.headings(sheet.keyed, labelled)
         for role in ("prompt", "answer")[: 1 + labelled] if sheet.size else ():
-            if role not in names:
+            if role not in names and column_key(names.get("prompt")) not in chat.COLUMNS:
                 raise LoraEnsError(f"{sheet.name} has no column left for the {role}. Pass --{role}_column.")
         for name in names.values():
             sheet.column(Need([name]))
         for number, row in enumerate(sheet.rows(), 1):
-            example = _example({role: row.get(name) for role, name in names.items()}, f"Example {number}")
+            example = _example(row, names, f"Example {number}", labelled)
             if example.answers == NO_ANSWER and not unanswered:
                 raise _empty_answer(f"Example {number}")
             yield example
@@ -116,7 +99,8 @@ class Columns(TextEncoding):
             raise LoraEnsError(
                 f"{source} holds no examples. At least one, with a prompt and an answer, is needed."
             )
-        return _as_a_whole(list(self.examples(sheet, labelled=labelled, unanswered=True)))
+        examples = _as_a_whole(list(self.examples(sheet, labelled=labelled, unanswered=True)))
+        return [turn for own in examples for turn in own.by_turn()] if labelled else examples
 
 
 def read_examples(source: Any, *, labelled: bool) -> list[Example]:
@@ -132,14 +116,16 @@ def read_examples(source: Any, *, labelled: bool) -> list[Example]:
             f"Examples must be a path, DataFrame, Dataset or list of dicts, not a {type(source).__name__}."
         )
     features = getattr(source, "features", None)
-    rows = with_label_names(source, features if isinstance(features, Mapping) else None)
-    examples = [
-        _example(_cells(row, f"Example {number}", labelled), f"Example {number}")
-        for number, row in enumerate(rows, 1)
-    ]
+    rows = list(with_label_names(source, features if isinstance(features, Mapping) else None))
+    examples = [_from_row(row, f"Example {number}", labelled) for number, row in enumerate(rows, 1)]
     if labelled and not examples:
         raise LoraEnsError("There are no examples. At least one, with a prompt and an answer, is needed.")
-    return _as_a_whole(examples)
+    pairs = zip(_as_a_whole(examples), rows)
+    return [
+        x
+        for own, row in pairs
+        for x in (own.by_turn() if labelled and not isinstance(row, Example) else [own])
+    ]
 
 
 @lru_cache(16)
@@ -147,43 +133,71 @@ def _headings(keys: tuple[Any, ...], labelled: bool) -> dict[str, Any]:
     return Columns().headings(by_key(keys), labelled)
 
 
-def _cells(row: Any, where: str, labelled: bool) -> dict[str, Any]:
-    """A row's cells, by role."""
+def _from_row(row: Any, where: str, labelled: bool) -> Example:
     if isinstance(row, Example):
-        row = {"prompt": row.prompt, "answer": row.answers, "context": row.typed_context or row.context}
-    elif isinstance(row, str):
+        cells = {"prompt": row.prompt, "answer": row.answers, "context": row.typed_context or row.context}
+        return replace(_from_row(cells, where, labelled), turns=row.turns, chat=row.chat, correct=row.correct)
+    if isinstance(row, str):
         row = {"prompt": row}
+    elif isinstance(row, list):
+        row = {"messages": row}
     if not isinstance(row, Mapping):
         raise LoraEnsError(f"{where} is a {type(row).__name__}; it must be a dict with a 'prompt'.")
-    cells = {role: row[name] for role, name in _headings(tuple(row), labelled).items()}
-    for name in ("prompt", "answer") if labelled else ("prompt",):
-        if name not in cells:
+    names = _headings(tuple(row), labelled)
+    for name in ("prompt", "answer")[: 1 + labelled]:
+        if name not in names and column_key(names.get("prompt")) not in chat.COLUMNS:
             raise LoraEnsError(f"{where} has no {name!r}; it has {', '.join(map(repr, row))}.")
-    return cells
+    return _example(row, names, where, labelled)
 
 
-def _example(cells: dict[str, Any], where: str) -> Example:
-    prompt = as_text(cells["prompt"], f"{where}'s prompt")
-    if not prompt.strip():
-        raise LoraEnsError(f"{where} has an empty prompt. Fill it in or leave the row out.")
-    if as_text(cells.get("system"), f"{where}'s system prompt").strip():
+def _conversation(cells: dict[str, Any], turns: list[Turn], where: str) -> list[Turn]:
+    """Take the last prompt and its answer out of `turns`, and put them among the cells."""
+    if turns and turns[-1].role == chat.ASSISTANT:
+        cells.setdefault("answer", turns.pop().content)
+    if not turns or turns[-1].role != chat.USER:
         raise LoraEnsError(
-            f"{where} has a system prompt, which would not be read. Give it as the context or as part of the "
-            "prompt or, if it is no instruction, rename its column."
+            f"{where} must end with the user's message, or with that and the assistant's answer."
         )
-    answers: tuple[str, ...] = ()
-    if "answer" in cells:
-        golds = cells["answer"]
-        if isinstance(golds, Mapping):  # as SQuAD has them on the Hub
-            golds = golds.get("text", golds)
-        golds = golds if isinstance(golds, list | tuple | np.ndarray) else [golds]
-        answers = tuple(text for gold in golds if (text := as_text(gold, f"{where}'s answer")).strip())
-        answers = answers or NO_ANSWER
+    cells["prompt"] = turns.pop().content
+    return turns
+
+
+def _answers(golds: Any, where: str) -> tuple[str, ...]:
+    if isinstance(golds, Mapping) and "text" in golds and golds.keys() <= {"text", "answer_start"}:
+        golds = golds["text"]  # as SQuAD has them on the Hub
+    golds = golds if isinstance(golds, list | tuple | np.ndarray) else [golds]
+    return tuple(text for gold in golds if (text := _reply(gold, f"{where}'s answer")).strip()) or NO_ANSWER
+
+
+def _reply(value: Any, where: str) -> str:
+    return as_text(canonical(plain(dict(value))) if isinstance(value, Mapping) else value, where)
+
+
+def _example(row: Mapping[Any, Any], names: dict[str, Any], where: str, labelled: bool) -> Example:
+    cells, heading = {role: row.get(name) for role, name in names.items()}, column_key(names["prompt"])
+    turns, may_talk = chat.history_of(cells.get("history")), not isinstance(cells["prompt"], str)
+    messages = chat.listed_in(cells["prompt"]) if may_talk or heading in chat.COLUMNS else None
+    if messages and isinstance(messages[0], Mapping):
+        turns = _conversation(cells, chat.turns_of(messages, where), where)
+        if isinstance(given := cells.get("answer"), list) and given and isinstance(given[-1], Mapping):
+            cells["answer"] = given[-1].get("content", given)  # a completion that is a message
+    if as_text(cells.get("system"), f"{where}'s system prompt").strip():
+        turns.insert(0, Turn(chat.SYSTEM, cells["system"]))
+    if not (prompt := as_text(cells["prompt"], f"{where}'s prompt")).strip():
+        raise LoraEnsError(f"{where} has an empty prompt. Fill it in or leave the row out.")
+    answers = _answers(cells.get("answer"), where) if labelled else ()
     context = as_text(typed := cells.get("context"), f"{where}'s context")
     if answers == NO_ANSWER and not context.strip():
         raise _empty_answer(where)
-    changed = isinstance(typed, str) and typed != context
-    return Example(str(prompt), answers, str(context), typed_context=str(typed) if changed else "")
+    return Example(
+        str(prompt),
+        answers,
+        str(context),
+        typed_context=str(typed) if isinstance(typed, str) and typed != context else "",
+        turns=tuple(Turn(role, str(_reply(text, f"A message of {where}"))) for role, text in turns),
+        chat=bool(messages or turns) or heading == "instruction",
+        correct=VERDICTS.get(str(cells.get("correct")).strip().lower().removesuffix(".0")),
+    )
 
 
 def _empty_answer(where: str) -> LoraEnsError:
@@ -226,17 +240,3 @@ def as_text(value: Any, where: str) -> str:
     except UnicodeEncodeError as error:
         raise LoraEnsError(f"{where} holds a broken character at position {error.start}.") from error
     return normalised(text)
-
-
-def grouped[T](items: Iterable[T], key: Callable[[T], Any]) -> list[list[T]]:
-    """Items with equal keys together, in order of first appearance."""
-    groups: dict[Any, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return list(groups.values())
-
-
-def sample(examples: Sequence[Example], limit: int | None, *seed: object) -> list[Example]:
-    """`limit` examples, drawn a group at a time. A smaller sample is the start of a larger one."""
-    groups = grouped(examples, lambda example: example.group)
-    return [example for index in stream(*seed).permutation(len(groups)) for example in groups[index]][:limit]

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from lora_ens.data.seeds import digest
+from lora_ens.data.structure import parsed
 from lora_ens.errors import LoraEnsError
 
 Same = Callable[[str, str], bool]
@@ -57,7 +58,11 @@ def same_number(answer: str, gold: str) -> bool:
         return False
 
 
-RULES: dict[str, Same] = {"exact": same_text, "squad": same_words, "numeric": same_number}
+def same_json(answer: str, gold: str) -> bool:
+    return same_text(answer, gold) or ((record := parsed(answer)) is not None and record == parsed(gold))
+
+
+RULES: dict[str, Same] = {"exact": same_text, "squad": same_words, "numeric": same_number, "json": same_json}
 
 
 def matcher(match: Match) -> Same:

@@ -3,14 +3,14 @@
 import base64
 from collections.abc import Iterable, Sequence
 
-from lora_ens.data.examples import Example
+from lora_ens.data.example import Example
 from lora_ens.data.seeds import digest
 
 BYTES = 5  # among a million examples, a new one is taken for seen once in a million
 
 
 def mark(example: Example) -> bytes:
-    texts = (" ".join(text.casefold().split()) for text in (example.context, example.prompt))
+    texts = (" ".join(text.casefold().split()) for text in example.key)
     return bytes.fromhex(digest(*texts))[:BYTES]
 
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lora_ens.data.examples import Example, grouped, read_examples
+from lora_ens.data.example import Example, grouped
+from lora_ens.data.examples import read_examples
 from lora_ens.data.seeds import stream
 from lora_ens.settings import require_number
 

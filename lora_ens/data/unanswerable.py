@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lora_ens.data.examples import NO_ANSWER, Example, grouped
+from lora_ens.data.example import NO_ANSWER, Example, grouped
 from lora_ens.data.seeds import stream
 from lora_ens.data.spans import sentences, spans_of
 from lora_ens.data.windows import terms

@@ -51,7 +51,18 @@ def _with_novelty(prediction: Prediction, novelty: Novelty) -> Prediction:
         replace(p, novelty=share, unfamiliar=unfamiliar, confidence=p.confidence and p.confidence * weight)
         for p in (prediction, *prediction.drafts)
     )
-    return replace(chosen, drafts=drafts, abstain=unfamiliar or None)
+    fields = prediction.fields and {
+        name: replace(own, confidence=own.confidence and own.confidence * weight)
+        for name, own in prediction.fields.items()
+    }
+    return replace(chosen, drafts=drafts, abstain=unfamiliar or None, fields=fields)
+
+
+def with_familiarity(manifest: Manifest, scored: Sequence[Prediction], now: Conditions) -> list[Prediction]:
+    """For a `Judge`: each confidence is what the input's novelty leaves of 1."""
+    if not ((detector := manifest.detector) and detector.precision == now["precision"]):
+        return list(scored)
+    return [_with_novelty(replace(p, confidence=1.0), detector.novelty) for p in scored]
 
 
 def as_typed(prediction: Prediction, example: Example) -> Prediction:

@@ -111,11 +111,11 @@ def with_threshold(
     manifest, score, examples = _rows_to_test(manifest, examples, answerer)
     if manifest.calibration and manifest.calibration is not before:
         answerer = answerer._replace(now=manifest.calibration.conditions)
-    asked = list({(own.context, own.prompt): own for own in traffic}.values())
-    by_text = {(own.context, own.prompt): p for own, p in zip(asked, respond(manifest, asked, answerer))}
+    asked = list({own.key: own for own in traffic}.values())
+    by_text = {own.key: p for own, p in zip(asked, respond(manifest, asked, answerer))}
 
     def predictions(rows: Sequence[Example], _: object = None) -> list[Prediction]:
-        return [by_text[own.context, own.prompt] for own in rows]
+        return [by_text[own.key] for own in rows]
 
     def outcomes(rows: list[Example]) -> Outcomes:
         right = [is_right(answerer.same, p.answer, own.answers) for p, own in zip(predictions(rows), rows)]

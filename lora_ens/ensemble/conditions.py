@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from lora_ens.confidence.calibration import Calibrator
+from lora_ens.data import digest
 from lora_ens.data.matching import Match, identify
 from lora_ens.ensemble.manifest import Manifest
 from lora_ens.settings import AnswerSettings
@@ -25,6 +26,7 @@ def conditions(
         "temperature": settings.sampling_temperature,
         "choose": settings.choose or LEARNED,
         "choices": settings.choices and sorted(settings.choices),
+        "schema": None if settings.schema is None else digest(settings.schema),
     }
     return now if settings.choose or reranker_for(manifest, now) else now | {"choose": "vote"}
 
@@ -56,7 +58,7 @@ def in_force(manifest: Manifest, now: Conditions) -> Manifest:
     """Without what was learned under other conditions."""
     parts = {"calibration": manifest.calibration, "threshold": manifest.threshold}
     void: dict[str, Any] = {name: None for name, own in parts.items() if own and changed(own.conditions, now)}
-    if now["choices"]:  # a choice is no extract
+    if now["choices"] or now["schema"]:  # such an answer is no extract
         void["extraction"] = None
     return replace(manifest, **void)
 

@@ -14,7 +14,7 @@ from lora_ens.data.tokenization.template import Encoder
 from lora_ens.data.unanswerable import make_unanswerable
 from lora_ens.engine import distributed
 from lora_ens.engine.preemption import pause
-from lora_ens.ensemble import classes, surveying
+from lora_ens.ensemble import classes, structuring, surveying
 from lora_ens.ensemble.manifest import Manifest
 from lora_ens.ensemble.roster import Roster
 from lora_ens.settings import TrainSettings
@@ -42,14 +42,18 @@ def encoder_for(roster: Roster, manifest: Manifest) -> Encoder:
 def train(
     roster: Roster,
     manifest: Manifest,
-    examples: Sequence[Example],
+    examples: list[Example],
+    schema: Any,
     settings: TrainSettings,
     validation: Any,
     members: Sequence[str] | None,
     checkpoint: str | os.PathLike[str] | None,
     accelerator: Any,
 ) -> Fitted:
-    if manifest.adapter.read_context_once and any(example.context for example in examples):
+    roster, manifest = structuring.for_chat(roster, manifest, examples)
+    manifest, examples = structuring.for_json(manifest, examples, schema, encoder_for(roster, manifest))
+    contexts = any(example.context for example in examples) and not manifest.template.chat
+    if manifest.adapter.read_context_once and contexts:
         roster = roster.activated(encoder_for(roster, manifest).marker)
     # Everything is encoded before the split, so that an error numbers examples as the user does.
     answers = encoder_for(roster, manifest).answers([example.answers[0] for example in examples])
@@ -109,6 +113,7 @@ def train(
         detector=detector,
         calibration=None,
         threshold=None,
+        judge=None,
         why_uncalibrated=why_none,
     )
     return Fitted(

@@ -5,7 +5,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lora_ens.data.structure import Structure
 from lora_ens.data.tokenization.template import Template
+from lora_ens.ensemble.judging import Judge
 from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.inference.calibration import AnswerThreshold, Calibration
 from lora_ens.inference.embedding import Detector
@@ -39,6 +41,8 @@ class Manifest:
     revision: str | None = None  # of the backbone
     extraction: Extraction | None = None  # where answers come from contexts
     detector: Detector | None = None  # of unfamiliar input
+    structure: Structure | None = None  # where answers are JSON objects
+    judge: Judge | None = None  # of answers from elsewhere
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n")
@@ -57,6 +61,8 @@ class Manifest:
                     "threshold": saved.get("threshold") and AnswerThreshold(**saved["threshold"]),
                     "extraction": saved.get("extraction") and Extraction(**saved["extraction"]),
                     "detector": saved.get("detector") and Detector.from_saved(saved["detector"]),
+                    "structure": saved.get("structure") and Structure(**saved["structure"]),
+                    "judge": saved.get("judge") and Judge.from_saved(saved["judge"]),
                 }
                 return cls(**saved | nested)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

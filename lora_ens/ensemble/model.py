@@ -9,34 +9,33 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
-from lora_ens.confidence import selection
 from lora_ens.confidence.abstention import Threshold
-from lora_ens.confidence.calibration import Calibrator, CannotCalibrate
+from lora_ens.confidence.calibration import CannotCalibrate
 from lora_ens.data import digest, model_hub
-from lora_ens.data.examples import Example, as_text, read_examples
+from lora_ens.data.example import Example, have_verdicts
+from lora_ens.data.examples import as_text, read_examples
 from lora_ens.data.matching import Match, describe, matcher
 from lora_ens.data.seen import unseen
+from lora_ens.data.structure import Structure, as_schema
 from lora_ens.data.tokenization.template import Template
 from lora_ens.engine import distributed
 from lora_ens.engine.backbone import Backbone, load_backbone
 from lora_ens.engine.distributed import Device
 from lora_ens.engine.member import Member
 from lora_ens.ensemble import answering, calibrating, classes, conditions, fitting, loading, storage
+from lora_ens.ensemble.calling import Call
+from lora_ens.ensemble.judging import Judge
 from lora_ens.ensemble.manifest import Manifest
 from lora_ens.ensemble.publishing import push
 from lora_ens.ensemble.roster import Roster
 from lora_ens.errors import LoraEnsError
-from lora_ens.inference.pipeline import Pipeline
 from lora_ens.inference.prediction import Prediction
-from lora_ens.inference.runner import Runner
+from lora_ens.inference.structured.grammar import Grammar
 from lora_ens.inference.voting import rank
 from lora_ens.settings import (
     DEFAULT_BACKBONE,
     MAX_MEMBERS,
     AdapterSettings,
-    AnswerSettings,
     Precision,
     TrainSettings,
     require_number,
@@ -54,7 +53,8 @@ class LoraEnsemble:
         backbone: A Hub id, a local folder, or another ensemble's `backbone` to share it.
         members: How many to create, named `seed-<seed>` onward.
         seed: The first member's seed.
-        match: What counts as the same answer: "exact", "squad", "numeric", an F1 threshold, or a function.
+        match: What counts as the same answer: "exact", "squad", "numeric", "json", an F1 threshold, or a
+            function.
         precision: Of the backbone's weights: "fp32" (the default), "bf16", "int8" or "nf4".
         device: Such as "cpu" or "cuda:1". Default: Accelerate's.
         **settings: Fields of `AdapterSettings`.
@@ -122,9 +122,7 @@ class LoraEnsemble:
 
     def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
         """Upload the ensemble with a model card, and without any local path. Return its address."""
-        job = partial(
-            push, self._saved(), self._conditions({}), self._roster.members, repo_id, private, token
-        )
+        job = partial(push, self._saved(), self._call({}).now, self._roster.members, repo_id, private, token)
         return distributed.on_main(job)
 
     def __repr__(self) -> str:
@@ -142,9 +140,28 @@ class LoraEnsemble:
     @property
     def threshold(self) -> Threshold | None:
         """What `calibrate` found for its `max_error`, unless members, precision or `match` have changed."""
-        found, now = self._manifest.threshold, self._conditions({})
+        found, now = self._manifest.threshold, self._call({}).now
         lapsed = found and {"members", "precision", "match"} & {*conditions.changed(found.conditions, now)}
         return None if lapsed else found
+
+    @property
+    def scoring_threshold(self) -> Threshold | None:
+        """The same for `score`."""
+        judge = self._manifest.judge
+        return judge.threshold if judge and judge.holds(self._call({}).now) else None
+
+    @property
+    def schema(self) -> dict[str, Any] | None:
+        """The JSON Schema that answers are held to, if they are JSON objects."""
+        return self._manifest.structure.schema if self._manifest.structure else None
+
+    def prompt_tokens(self, examples: Sequence[Example]) -> int:
+        return sum(own.length for own in fitting.encoder_for(self._roster, self._manifest).prompts(examples))
+
+    def follows(self, answer: str, schema: Any) -> bool:
+        """Whether an answer, as the members spell it, fits a JSON Schema or a Pydantic class."""
+        encoder = fitting.encoder_for(self._roster, self._manifest)
+        return Grammar(encoder, Structure(as_schema(schema))).allows(*encoder.answers([answer]))
 
     def require_room(self, path: PathLike) -> None:
         """Raise now what `save_pretrained(path)` would raise after a long `fit`."""
@@ -177,6 +194,7 @@ class LoraEnsemble:
         validation: Any = "auto",
         members: Sequence[str] | None = None,
         choices: Sequence[str] | None = None,
+        schema: Any = None,
         checkpoint: PathLike | None = None,
         source: dict[str, Any] | None = None,
         log_with: Any = None,
@@ -190,6 +208,8 @@ class LoraEnsemble:
             members: Names of the members to train. Default: all.
             choices: The only answers allowed from now on, for classification. "auto" adds those
                 of the examples to any that the ensemble has.
+            schema: For answers that are JSON objects: a JSON Schema or a Pydantic class. Default: learned
+                from them. False treats them as text.
             checkpoint: A file in which to keep the run's state. The same call resumes from it.
             source: A note of where the examples came from, kept in the manifest.
             log_with: Accelerate's trackers, by name or as objects. Their files go to ./runs.
@@ -203,11 +223,13 @@ class LoraEnsemble:
         manifest = replace(self._manifest, choices=labels, source=source)
         with distributed.tracked(log_with, asdict(train)) as accelerator:
             self._roster, self._manifest, held_out = fitting.train(
-                self._roster, manifest, given, train, validation, members, checkpoint, accelerator
+                self._roster, manifest, given, schema, train, validation, members, checkpoint, accelerator
             )
+        if self._manifest.structure and self.match == "exact":
+            self.match = "json"
         if held_out:
             try:
-                self.calibrate(held_out)
+                self.calibrate([replace(own, correct=None) for own in held_out])
             except CannotCalibrate as error:
                 self._manifest = replace(self._manifest, why_uncalibrated=str(error))
         if validation is not None and (why := self.why_no_confidence()):
@@ -221,14 +243,21 @@ class LoraEnsemble:
 
         With `max_error`, find instead the threshold above which, with this `probability`, answers are wrong
         at most that often; predictions then carry `abstain`. Both apply to `predict` with the same members,
-        precision, `match` and decoding `settings`.
+        precision, `match` and decoding `settings`. Rows with a verdict in `correct` teach both to
+        `score` instead.
         """
         require_number("probability", probability, 0.5, 0.9999)
         if max_error is not None:
             require_number("max_error", max_error, 1e-4, 0.99)
-        given, chosen = read_examples(examples, labelled=True), self._answer_settings(settings)
-        fresh, answerer = self.untrained(given, **settings), self._answerer(settings)
-        if max_error is None:
+        given, call = read_examples(examples, labelled=True), self._call(settings)
+        fresh, answerer, chosen = self.untrained(given, **settings), call.answerer(), call.settings
+        if have_verdicts(given):
+            scored = self._call(settings | {"choices": []}).score(fresh, [own.answers[0] for own in fresh])
+            scored = answering.with_familiarity(self._manifest, scored, call.now)
+            self._manifest = replace(
+                self._manifest, judge=Judge.fit(scored, fresh, call.now, (max_error, probability))
+            )
+        elif max_error is None:
             self._manifest = calibrating.calibrated(self._manifest, fresh, answerer)
         else:
             goal = float(max_error), float(probability), chosen.max_new_tokens
@@ -237,7 +266,7 @@ class LoraEnsemble:
 
     def untrained(self, examples: Any, **settings: Any) -> list[Example]:
         """Those of these labelled examples that the members were not trained on."""
-        given, choices = read_examples(examples, labelled=True), self._answer_settings(settings).choices
+        given, choices = read_examples(examples, labelled=True), self._call(settings).settings.choices
         classes.warn_of_labels(given, choices, self._manifest.classes, matcher(self.match))
         return calibrating.untrained(given, self._manifest)
 
@@ -248,27 +277,23 @@ class LoraEnsemble:
 
     def why_no_confidence(self, **settings: Any) -> str | None:
         """Why `predict` with these settings gives no confidence; None if it gives one."""
-        return conditions.why_no_confidence(
-            self._manifest, self._conditions(settings), settings.get("choose")
-        )
+        return conditions.why_no_confidence(self._manifest, self._call(settings).now, settings.get("choose"))
 
     def why_no_abstention(self, **settings: Any) -> str | None:
         """Why `predict` with these settings leaves `abstain` None; None if a threshold applies."""
-        return conditions.why_no_threshold(self._manifest, self._conditions(settings))
+        return conditions.why_no_threshold(self._manifest, self._call(settings).now)
 
     def predict(self, prompts: Any, **settings: Any) -> list[Prediction]:
         """Answer a list of strings, or of dicts with prompt and context. `settings`: see `AnswerSettings`."""
-        examples = read_examples(prompts, labelled=False)
-        predictions = answering.respond(self._manifest, examples, self._answerer(settings))
-        return list(map(answering.as_typed, predictions, examples))
+        return self._call(settings).predict(read_examples(prompts, labelled=False))
 
     def ranked(self, drafts: Sequence[Prediction], **settings: Any) -> list[Prediction]:
         """The distinct ones among some of a prediction's `drafts`, with the one that would win first."""
-        reranker = conditions.reranker_for(self._manifest, self._conditions(settings))
+        reranker = conditions.reranker_for(self._manifest, self._call(settings).now)
         return [own.draft for own in rank(drafts, matcher(self.match), None, reranker)]
 
     def score(self, prompts: Any, answers: Sequence[str], **settings: Any) -> list[Prediction]:
-        """Score answers of your own. No member writes one, so there are no samples and no confidence."""
+        """Score answers of your own. They get a confidence after `calibrate` on rows with verdicts."""
         given = read_examples(prompts, labelled=False)
         if isinstance(answers, str) or len(answers) != len(given):
             raise LoraEnsError(
@@ -277,34 +302,26 @@ class LoraEnsemble:
         texts = [as_text(answer, f"Answer {number}") for number, answer in enumerate(answers, 1)]
         if missing := [n for n, answer in enumerate(answers, 1) if answer is None or answer != answer]:
             raise LoraEnsError(f"Answer {missing[0]} is missing. Fill it in or leave its prompt out.")
-        pipeline = self._pipeline(given, settings | {"choices": []})
-        return list(map(answering.as_typed, pipeline.score(pipeline.answers(texts)), given))
+        call = self._call(settings | {"choices": []})
+        scored, judge = call.score(given, texts), self._manifest.judge
+        if judge and judge.holds(call.now):
+            return list(map(judge, answering.with_familiarity(self._manifest, scored, call.now)))
+        return scored
 
     def select(self, prompts: Any, k: int, **settings: Any) -> list[int]:
         """The indices of up to k prompts most worth labelling: the least trusted, without near-duplicates."""
         require_number("k", k, 1, whole=True)
-        given = read_examples(prompts, labelled=False)
-        if not (new := unseen(given, self._manifest.seen)):
-            return []
-        pool = [given[index] for index in new]
-        trusted = [
-            p.likelihood if p.confidence is None else p.confidence for p in self.predict(pool, **settings)
-        ]
-        views = [
-            selection.near_texts([getattr(example, part) for example in pool])
-            for part in ("prompt", "context")
-        ]
-        return [new[index] for index in selection.pick(-np.array(trusted), k, views)]
+        return self._call(settings).select(read_examples(prompts, labelled=False), k)
 
     def check(self, examples: Sequence[Example], first: int = 1, **settings: Any) -> None:
         """Raise what `predict` or, given answers, `score` would. Examples are numbered from `first`."""
-        pipeline = self._pipeline(examples, settings, first)
+        pipeline = self._call(settings).pipeline(examples, first)
         if all(example.answers for example in examples):
             pipeline.answers([example.answers[0] for example in examples])
 
     def identity(self, **settings: Any) -> str:
         """Two calls of `predict` with the same identity give the same results."""
-        return digest(asdict(self._saved()), self.backbone.precision, asdict(self._answer_settings(settings)))
+        return digest(asdict(self._saved()), self.backbone.precision, asdict(self._call(settings).settings))
 
     def _saved(self) -> Manifest:
         return replace(
@@ -317,33 +334,5 @@ class LoraEnsemble:
             match=describe(self.match),
         )
 
-    def _answer_settings(self, settings: dict[str, Any]) -> AnswerSettings:
-        chosen, manifest = AnswerSettings().updated(**settings), self._manifest
-        choices = manifest.choices if chosen.choices is None else chosen.choices or None
-        return replace(
-            chosen, max_new_tokens=chosen.max_new_tokens or manifest.max_new_tokens, choices=choices
-        )
-
-    def _answerer(self, given: dict[str, Any]) -> answering.Answerer:
-        settings, manifest, same = self._answer_settings(given), self._manifest, matcher(self.match)
-
-        def predict(examples: Sequence[Example], reranker: Calibrator | None) -> list[Prediction]:
-            pipeline = self._pipeline(examples, given)
-            if choices := settings.choices:
-                return pipeline.choose(choices, classes.are_trained(choices, manifest.classes))
-            return pipeline.generate(same, reranker, manifest.extraction)
-
-        may_rerank = not (settings.choose or settings.choices or settings.sampling_temperature)
-        encoder = fitting.encoder_for(self._roster, manifest)
-        return answering.Answerer(predict, same, self._conditions(given), encoder, may_rerank)
-
-    def _pipeline(self, examples: Sequence[Example], given: dict[str, Any], first: int = 1) -> Pipeline:
-        roster, settings = self._roster, self._answer_settings(given)
-        members = len(roster.members) if settings.estimator == "ensemble" else 1
-        runner = Runner(roster.backbone, roster.stack, members, settings.batch_tokens)
-        encoder = fitting.encoder_for(roster, self._manifest)
-        return Pipeline(runner, encoder, settings, examples, first, self._manifest.detector)
-
-    def _conditions(self, given: dict[str, Any]) -> conditions.Conditions:
-        settings, members = self._answer_settings(given), self._roster.checksum
-        return conditions.conditions(self._manifest, members, self.backbone.precision, self.match, settings)
+    def _call(self, settings: dict[str, Any]) -> Call:
+        return Call(self._roster, self._manifest, self.match, settings)

@@ -52,6 +52,8 @@ def _without_paths(manifest: Manifest, members: Sequence[Member]) -> tuple[Manif
         for name, own in {"calibration": manifest.calibration, "threshold": manifest.threshold}.items()
         if own and own.conditions["members"] == before
     }
+    if (judge := manifest.judge) and judge.conditions["members"] == before:
+        changes["judge"] = replace(judge, conditions=judge.conditions | {"members": after})
     checksums = {member.name: member.checksum for member in named}
     return replace(manifest, backbone=backbone, members=checksums, source=source or None, **changes), named
 

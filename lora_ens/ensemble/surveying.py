@@ -44,6 +44,8 @@ def extraction_for(
     if not pairs:
         raise LoraEnsError("Every example has an empty answer. Add some that their contexts do answer.")
     earlier, afresh = manifest.extraction, _stand_for_all(examples, manifest)
+    if manifest.structure or manifest.template.chat:
+        return None
     if manifest.choices or not are_extracts(pairs):
         return replace(earlier, spans=False) if earlier and not (afresh or manifest.choices) else None
     if not (settings.spans or settings.unanswerable or len(pairs) < len(examples) or earlier):
@@ -67,6 +69,7 @@ def detector_for(
     """
     afresh = _stand_for_all(given, manifest)
     earlier = None if afresh else manifest.detector
+    examples = list(map(manifest.template.as_read, examples))
     inputs = list({(own.context, own.prompt): own for own in examples}.values())
     repeated = 2 * len({own.prompt for own in inputs}) <= len(inputs)
     with_context = earlier.with_context if earlier else repeated

@@ -62,6 +62,7 @@ def answer_rows(
             (p.choices or {}).get(p.answer),
             p.unfamiliar,
             p.no_answer,
+            {name: own.confidence for name, own in p.fields.items()} if p.fields else None,
         )
         for (p, _), right, f1 in zip(answers, scores["exact_match"], scores["f1"])
     )

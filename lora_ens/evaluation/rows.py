@@ -28,6 +28,7 @@ class Graded:
     choice_probability: float | None = None
     unfamiliar: bool | None = None
     no_answer: bool | None = None
+    fields: dict[str, float | None] | None = None  # of a JSON answer: each one's confidence
 
     @property
     def answer_confidence(self) -> float | None:

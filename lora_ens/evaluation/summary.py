@@ -7,6 +7,7 @@ import numpy as np
 
 from lora_ens.data import grouped
 from lora_ens.errors import LoraEnsError
+from lora_ens.evaluation.fields import by_field
 from lora_ens.evaluation.metrics import Estimate, aurc, auroc, brier, centred_ece, mean, prr
 from lora_ens.evaluation.rows import TEN_SAMPLES, Evaluation
 from lora_ens.evaluation.statistics import (
@@ -40,6 +41,8 @@ def tables(evaluation: Evaluation) -> Iterator[Table]:
 def overview(evaluation: Evaluation) -> Iterator[Table]:
     sides = Sides(evaluation.select(None))
     yield _headline(evaluation, sides)
+    if any(row.chosen.fields for row in sides.rows):
+        yield by_field(sides.rows)
     answers = sides.ensemble
     rows: list[list[Cell]] = []
     if sides.rows[0].chosen.choice_probability is not None:

@@ -14,6 +14,7 @@ from lora_ens.confidence.calibration import Calibrator, CannotCalibrate, Measure
 from lora_ens.data import NO_ANSWER, Example, Same, is_right
 from lora_ens.inference.extractive.cues import CUES, cues
 from lora_ens.inference.prediction import ANSWER_LOGIT, ANSWERABLE, DISTANCE, Prediction
+from lora_ens.inference.structured.calibration import Calibrators, fit_fields, with_field_confidence
 
 EXTRACT_MEASURES = (
     *("likelihood", "log_likelihood", "votes", "entropy", "answer_reverse_mutual_information"),
@@ -72,6 +73,7 @@ class Calibration:
     reranker: Calibrator | None = None  # picks the answer among the drafts, in place of the vote
     # Whether there is an answer: for the ensemble, then each member. The others then assume that there is.
     answerable: list[Calibrator] = field(default_factory=list)
+    fields: Calibrators = field(default_factory=list)
 
     @classmethod
     def fit(
@@ -107,7 +109,8 @@ class Calibration:
         for member in range(len(members)):
             with suppress(CannotCalibrate):
                 members[member] = calibrator(1 + member)
-        return cls(ensemble, members, conditions, len(examples) - made, answerable=deciders)
+        fields = fit_fields(predictions, examples) if predictions[0].fields else []
+        return cls(ensemble, members, conditions, len(examples) - made, answerable=deciders, fields=fields)
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> "Calibration":
@@ -118,6 +121,7 @@ class Calibration:
             "conditions": dict(saved["conditions"]),
             "reranker": reranker and Calibrator(**reranker),
             "answerable": [Calibrator(**own) for own in saved.get("answerable", ())],
+            "fields": [own and Calibrator(**own) for own in saved.get("fields", ())],
         }
         return cls(**saved | nested)
 
@@ -132,7 +136,7 @@ class Calibration:
         for place, (own, calibrator) in enumerate(zip(measured, self.answerable)):
             judgement = {ANSWERABLE: float(calibrator([own])[0])}
             answers[place] = replace(answers[place], measures=answers[place].measures | judgement)
-        return replace(answers[0], drafts=answers[1:])
+        return with_field_confidence(replace(answers[0], drafts=answers[1:]), self.fields)
 
 
 def scores_of(predictions: Sequence[Prediction], score: Score) -> Array:

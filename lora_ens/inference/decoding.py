@@ -15,6 +15,7 @@ from lora_ens.engine.backbone import Backbone
 from lora_ens.engine.head import Step, TokenScore
 from lora_ens.engine.tree import Trie
 from lora_ens.inference.constraint import Constraint
+from lora_ens.inference.structured.grammar import Grammar
 
 MAX_DRAFT_TOKENS = 8
 
@@ -43,7 +44,7 @@ class Decoder:
     room: int  # the most tokens it may have
     stream: np.random.Generator
     source: Tokens  # the context and prompt
-    constraint: Constraint | None = None
+    constraint: Constraint | Grammar | None = None
     steps: list[Step] = field(default_factory=list)
     scores: list[TokenScore] = field(default_factory=list)  # on its tokens, while all members wrote alike
     empty_logprob: float = -np.inf  # of the empty answer, which a constraint rules out

@@ -43,6 +43,7 @@ def embed(backbone: Backbone, encoder: Encoder, examples: Sequence[Example], wit
     room = backbone.positions // 2 - 1
 
     def parts(example: Example) -> tuple[Tokens, ...]:
+        example = encoder.template.as_read(example)
         question, kept = encoder.question(example)[-room:], min(room, CONTEXT_TOKENS)
         if not with_context:
             return (question,)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from lora_ens.confidence.measures import Evidence
 from lora_ens.data import seed_for, stream
+from lora_ens.data.structure import Structure, canonical, parsed
 from lora_ens.data.tokenization.template import Prompt
 from lora_ens.engine.batching import Bundle
 from lora_ens.engine.head import TokenScore
@@ -17,6 +19,8 @@ from lora_ens.inference.prediction import ANSWER_LOGIT, Prediction
 from lora_ens.inference.recording import Recorder
 from lora_ens.inference.runner import Runner, Trees
 from lora_ens.inference.scoring import Scoring
+from lora_ens.inference.structured.fields import voted
+from lora_ens.inference.structured.grammar import Grammar
 from lora_ens.inference.voting import Candidate
 from lora_ens.settings import AnswerSettings
 
@@ -37,6 +41,7 @@ class Generation:
     settings: AnswerSettings
     rank: Callable[..., list[Candidate]]
     extraction: Extraction | None
+    structure: Structure | None = None
 
     def run(self, prompts: Sequence[Prompt]) -> Iterator[dict[int, Prediction]]:
         """Yield each batch's predictions under their prompts' indices."""
@@ -69,8 +74,9 @@ class Generation:
         settings = self.settings
         drafts: dict[int, list[Prediction]] = {index: [] for bundle in batch for index in bundle.indices}
         known: dict[Prediction, list[TokenScore]] = {}
+        constraints = {index: self._constraint(prompts[index]) for index in drafts}
         for trees in self.runner.trees(batch):
-            for index, own in self._decode(prompts, trees, may_replan):
+            for index, own in self._decode(prompts, trees, constraints, may_replan):
                 tokens, logprobs, entropy = zip(*own.steps)
                 evidence = Evidence.of_one_member(np.array(logprobs), np.array(entropy))
                 drafts[index].append(draft := self.recorder.record(prompts[index], tokens, evidence))
@@ -83,9 +89,13 @@ class Generation:
         for index, written in drafts.items():
             ties = stream(settings.seed, prompts[index]) if settings.sampling_temperature else None
             ranked = self.rank(written, ties=ties)[: None if settings.choose == "likelihood" else 1]
+            if isinstance(grammar := constraints[index], Grammar) and not settings.choose:
+                ranked = [self._by_field(ranked[0], written, grammar, self._room(prompts[index]))]
             entries += [(index, entry) for entry in ranked]
         answers = [tuple(entry.draft.token_ids) for _, entry in entries]
-        scoring = Scoring([prompts[n] for n, _ in entries], answers, [known[e.draft] for _, e in entries])
+        scoring = Scoring(
+            [prompts[n] for n, _ in entries], answers, [known.get(e.draft, []) for _, e in entries]
+        )
         scored = scoring.after_decoding(self.runner, [trees[index] for index, _ in entries])
 
         candidates: dict[int, list[Prediction]] = {index: [] for index in drafts}
@@ -95,17 +105,33 @@ class Generation:
             )
         return {index: self._winner(own, drafts[index]) for index, own in candidates.items()}
 
-    def _decode(self, prompts: Sequence[Prompt], trees: Trees, may_replan: bool) -> list[tuple[int, Decoder]]:
+    def _by_field(
+        self, winner: Candidate, drafts: list[Prediction], grammar: Grammar, room: int
+    ) -> Candidate:
+        """The record that the members' votes on each field make, if the schema allows it."""
+        whole = [own for own in sorted(drafts, key=lambda own: -own.likelihood) if not own.cut_off]
+        if not (records := [record for own in whole if (record := parsed(own.answer)) is not None]):
+            return winner
+        if (record := voted(records)) in records:
+            draft = next(own for own in whole if parsed(own.answer) == record)
+            return winner._replace(draft=draft, votes=records.count(record) / len(drafts))
+        [tokens] = self.recorder.encoder.answers([canonical(record)])
+        if len(tokens) > room or not grammar.allows(tokens):
+            return winner
+        return winner._replace(draft=replace(winner.draft, token_ids=list(tokens)), votes=0)
+
+    def _decode(
+        self, prompts: Sequence[Prompt], trees: Trees, constraints: dict[int, Any], may_replan: bool
+    ) -> list[tuple[int, Decoder]]:
         runner, distinct, decoders = self.runner, dict.fromkeys(trees.values()), []
         for index, tree in trees.items():
             prompt = prompts[index]
             prompt_seed, source = seed_for(self.settings.seed, prompt), prompt.frozen + prompt.adapted
-            constraint = self._constraint(prompt)
             for member, trie in tree.tries.items():
                 [node] = trie.add(prompt.adapted, wanted=1)
                 for sample in range(self._samples):
                     random = stream(prompt_seed, runner.stack.members[member].name, sample)
-                    own = Decoder(trie, [node], self._room(prompt), random, source, constraint)
+                    own = Decoder(trie, [node], self._room(prompt), random, source, constraints[index])
                     decoders.append((index, own))
 
         def step() -> None:
@@ -120,7 +146,9 @@ class Generation:
         )
         return decoders
 
-    def _constraint(self, prompt: Prompt) -> Constraint | None:
+    def _constraint(self, prompt: Prompt) -> Constraint | Grammar | None:
+        if self.structure:
+            return Grammar(self.recorder.encoder, self.structure, self.recorder.examples[prompt].text)
         if not self.extraction:
             return None
         return Constraint(

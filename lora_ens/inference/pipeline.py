@@ -10,6 +10,7 @@ import numpy as np
 from lora_ens.confidence.calibration import Calibrator
 from lora_ens.data import Example, Same
 from lora_ens.data.progress import progress
+from lora_ens.data.structure import Structure, as_schema
 from lora_ens.data.tokenization import Tokens
 from lora_ens.data.tokenization.template import Encoder, Prompt
 from lora_ens.engine import distributed
@@ -21,6 +22,7 @@ from lora_ens.inference.prediction import DISTANCE, Prediction
 from lora_ens.inference.recording import Recorder
 from lora_ens.inference.runner import Runner
 from lora_ens.inference.scoring import score_answers
+from lora_ens.inference.structured.fields import fields_of
 from lora_ens.inference.voting import rank
 from lora_ens.settings import AnswerSettings
 
@@ -53,11 +55,20 @@ class Pipeline:
         return answers
 
     def generate(
-        self, same: Same, reranker: Calibrator | None, extraction: Extraction | None
+        self,
+        same: Same,
+        reranker: Calibrator | None,
+        extraction: Extraction | None,
+        structure: Structure | None,
     ) -> list[Prediction]:
         ranking = partial(rank, same=same, reranker=reranker)
-        generation = Generation(self.runner, self.recorder, self.settings, ranking, extraction)
-        return self._gather("Answering", lambda _, prompts: generation.run(prompts))
+        if self.settings.schema is not None:
+            structure = Structure(as_schema(self.settings.schema))
+        generation = Generation(self.runner, self.recorder, self.settings, ranking, extraction, structure)
+        found = self._gather("Answering", lambda _, prompts: generation.run(prompts))
+        return (
+            [replace(p, fields=fields_of(p, structure, self.encoder)) for p in found] if structure else found
+        )
 
     def choose(self, choices: Sequence[str], trained: bool) -> list[Prediction]:
         return self._gather(

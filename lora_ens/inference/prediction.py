@@ -16,6 +16,15 @@ DISTANCE = "distance"  # of the input from the training data
 ANSWER_LOGIT, ANSWERABLE = "answer_logit", "answerable"  # that there is an answer: raw, and calibrated
 
 
+@dataclass(frozen=True)
+class Field:
+    """One field of a JSON answer. Its value is None if the answer lacks it."""
+
+    value: Any
+    confidence: float | None  # that this is right, a missing value too
+    measures: dict[str, float] = field(repr=False)
+
+
 @dataclass(frozen=True, eq=False)
 class Prediction:
     """An answer, with the reasons to trust or doubt it.
@@ -39,6 +48,7 @@ class Prediction:
         no_answer: Whether the context does not answer the prompt. `answer` is then empty, and the tokens
             and measures are those of the best answer that was found. None if not learned.
         span: The start and end of the answer in the context, where answers come from contexts.
+        fields: Where answers are JSON objects, each field by name.
     """
 
     answer: str
@@ -58,6 +68,7 @@ class Prediction:
     unfamiliar: bool | None = None
     no_answer: bool | None = None
     span: tuple[int, int] | None = None
+    fields: dict[str, Field] | None = field(repr=False, default=None)
 
     @classmethod
     def from_evidence(
@@ -82,6 +93,7 @@ class Prediction:
             "token_measures": {name: values.tolist() for name, values in self.token_measures.items()},
             "drafts": [draft.as_dict() for draft in self.drafts],
             "candidates": [own.as_dict() for own in self.candidates],
+            "fields": None if self.fields is None else {name: vars(own) for name, own in self.fields.items()},
         }
 
     @classmethod
@@ -91,6 +103,7 @@ class Prediction:
             "token_measures": {name: np.array(values) for name, values in record["token_measures"].items()},
             "drafts": [cls.from_dict(draft) for draft in record["drafts"]],
             "candidates": [cls.from_dict(own) for own in record["candidates"]],
+            "fields": record.get("fields") and {name: Field(**own) for name, own in record["fields"].items()},
             **{name: record.get(name) and tuple(record[name]) for name in ("excerpt", "span")},
         }
         return cls(**record | nested)
@@ -106,6 +119,10 @@ class Prediction:
             "votes": None if np.isnan(votes) else votes,
             **{name: getattr(self, name) for name in ("cut_off", "excerpt", "choices")},
             **{name: getattr(self, name) for name in ("novelty", "unfamiliar", "no_answer", "span")},
+            "fields": self.fields
+            and {
+                name: {"value": own.value, "confidence": own.confidence} for name, own in self.fields.items()
+            },
         }
 
     @property

@@ -14,6 +14,7 @@ class Recorder:
 
     def __init__(self, encoder: Encoder, examples: Sequence[Example], first: int = 1) -> None:
         self.encoder, self.prompts = encoder, encoder.prompts(examples, first)
+        self.examples = dict(zip(self.prompts, examples))
         self.texts = {
             prompt: (own.context[slice(*encoder.excerpts.get(index, [None]))], own.prompt)
             for index, (prompt, own) in enumerate(zip(self.prompts, examples))

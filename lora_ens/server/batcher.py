@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -44,7 +45,7 @@ class _Job:
         return (
             len(self.examples) > SMALL_PROMPTS
             or len(self.examples) * len(self.settings.get("choices") or ()) > SMALL_SCORINGS
-            or sum(len(own.context) + len(own.prompt) for own in self.examples) > SMALL_CHARACTERS
+            or sum(len(part) for own in self.examples for part in own.key) > SMALL_CHARACTERS
             or (self.settings.get("max_new_tokens") or 0) > SMALL_NEW_TOKENS
         )
 
@@ -63,19 +64,26 @@ class Batcher:
         self, ensemble: Model, examples: Sequence[Example], settings: dict[str, Any]
     ) -> Answers:
         """If it is cancelled, its work stops, unless another request shares the batch."""
-        if self.held + len(examples) > self.max_queue:
-            raise QueueFull(f"The server holds {self.held} prompts, and its limit is {self.max_queue}.")
         job = _Job(ensemble, examples, settings, asyncio.get_running_loop().create_future())
-        self.held += len(examples)
-        self._waiting.append(job)
-        if self._worker is None or self._worker.done():
-            self._worker = asyncio.create_task(self._work())
+        with self.holding(len(examples)):
+            self._waiting.append(job)
+            if self._worker is None or self._worker.done():
+                self._worker = asyncio.create_task(self._work())
+            try:
+                return await job.done
+            finally:
+                if job in self._waiting:
+                    self._waiting.remove(job)
+
+    @contextmanager
+    def holding(self, prompts: int) -> Iterator[None]:
+        if self.held + prompts > self.max_queue:
+            raise QueueFull(f"The server holds {self.held} prompts, and its limit is {self.max_queue}.")
+        self.held += prompts
         try:
-            return await job.done
+            yield
         finally:
-            self.held -= len(examples)
-            if job in self._waiting:
-                self._waiting.remove(job)
+            self.held -= prompts
 
     async def _work(self) -> None:
         while self._waiting:

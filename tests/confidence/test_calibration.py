@@ -9,7 +9,7 @@ from tiny import QUESTIONS, labelled, random_ensemble
 
 from lora_ens import LoraEnsemble, LoraEnsError
 from lora_ens.confidence.calibration import CALIBRATED_MEASURES, Calibrator
-from lora_ens.data.examples import Example
+from lora_ens.data.example import Example
 from lora_ens.data.splitting import split_validation
 from lora_ens.evaluation import metrics
 

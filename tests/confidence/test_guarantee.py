@@ -9,7 +9,7 @@ from scipy.stats import binom
 from tiny import random_ensemble
 
 from lora_ens import LoraEnsemble, LoraEnsError
-from lora_ens.data.examples import Example
+from lora_ens.data.example import Example
 from lora_ens.inference.pipeline import Pipeline
 
 DRAWS, ROWS, MAX_ERROR = 100, 600, 0.1

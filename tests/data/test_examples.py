@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lora_ens import LoraEnsError
-from lora_ens.data.examples import Example, read_examples
+from lora_ens.data.example import Example
+from lora_ens.data.examples import read_examples
 
 ROWS = [
     {"prompt": "Où est le café ?", "answer": "yes"},

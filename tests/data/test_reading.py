@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lora_ens import LoraEnsError
-from lora_ens.data.examples import Columns, Example, read_examples
+from lora_ens.data.example import Example
+from lora_ens.data.examples import Columns, read_examples
 from lora_ens.data.tables.reading import open_table
 from lora_ens.data.tables.writing import write_table
 
@@ -82,10 +83,9 @@ def test_an_instructions_input_is_its_context():
     assert read_examples(rows, labelled=True) == [Example("Shorten.", ("A day.",), "A long day.")]
 
 
-def test_a_system_prompt_is_used_or_refused(tmp_path):
+def test_a_system_prompt_is_used(tmp_path):
     rows = [{"system": "", "prompt": "a"}, {"system": "Be brief.", "prompt": "b"}]
-    with pytest.raises(LoraEnsError, match="Example 2 has a system prompt"):
-        read_examples(rows, labelled=False)
+    assert [own.turns for own in read_examples(rows, labelled=False)] == [(), (("system", "Be brief."),)]
     write_table(tmp_path / "t.csv", ["system", "prompt"], lambda: rows)
     assert Columns(context_column="system").read(tmp_path / "t.csv", labelled=False)[1].context == "Be brief."
 

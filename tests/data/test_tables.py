@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from tiny import write_squad
 
 from lora_ens import LoraEnsError
-from lora_ens.data.examples import Columns, Example, read_examples
+from lora_ens.data.example import Example
+from lora_ens.data.examples import Columns, read_examples
 from lora_ens.data.tables.reading import open_table
 from lora_ens.data.tables.sheet import Need
 from lora_ens.data.tables.values import read_frame, read_values

@@ -23,7 +23,7 @@ from tiny import (
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from lora_ens import LoraEnsemble, LoraEnsError
-from lora_ens.data.examples import Example
+from lora_ens.data.example import Example
 from lora_ens.engine import distributed
 from lora_ens.engine.backbone import Backbone
 from lora_ens.engine.forward import PrefixCache

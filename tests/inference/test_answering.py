@@ -18,7 +18,8 @@ from tiny import (
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from lora_ens import LoraEnsemble, LoraEnsError
-from lora_ens.data.examples import Example, read_examples
+from lora_ens.data.example import Example
+from lora_ens.data.examples import read_examples
 from lora_ens.engine import head
 from lora_ens.engine.attention import cpu
 from lora_ens.engine.attention.kv_cache import KVCache
@@ -131,7 +132,7 @@ def test_scores_reached_while_writing_equal_those_of_score(gpt2, temperature, mo
     monkeypatch.setattr(head, "score", lambda *own: judged.append(len(own[-1])) or judge(*own))
     written = ensemble.predict(QUESTIONS, max_new_tokens=6, temperature=temperature)
     assert 0 < sum(judged) < sum(len(p.tokens) - 1 for p in written)
-    pipeline = ensemble._pipeline(read_examples(QUESTIONS, labelled=False), {})
+    pipeline = ensemble._call({}).pipeline(read_examples(QUESTIONS, labelled=False))
     for own, p in zip(written, pipeline.score([tuple(p.token_ids) for p in written]), strict=True):
         np.testing.assert_allclose(own.token_logprobs, p.token_logprobs, atol=1e-4)
         assert own.measures == pytest.approx(p.measures | {"votes": own.measures["votes"]}, abs=1e-4)
@@ -194,7 +195,7 @@ def test_samples_follow_the_tempered_distribution(temperature):
 
 
 def test_likelihoods_are_raw_at_any_temperature(ensemble):
-    pipeline = ensemble._pipeline([Example("Hi")], {})
+    pipeline = ensemble._call({}).pipeline([Example("Hi")])
     [p] = ensemble.predict(["Hi"], temperature=0.5, max_new_tokens=5)
     for member, draft in enumerate(p.drafts):
         [rescored] = pipeline.score([tuple(draft.token_ids)])

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lora_ens.confidence.measures import Evidence
-from lora_ens.data.examples import Example
+from lora_ens.data.example import Example
 from lora_ens.data.matching import same_words
 from lora_ens.evaluation import metrics
 from lora_ens.inference.calibration import Calibration

@@ -14,7 +14,7 @@ from scipy.stats import ks_2samp
 from tiny import write_squad
 
 from lora_ens import LoraEnsError
-from lora_ens.data.examples import Example
+from lora_ens.data.example import Example
 from lora_ens.errors import DataUnavailable
 from tasks import arithmetic, load_task, mutation, squad
 from tasks.task import Source

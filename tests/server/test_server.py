@@ -7,40 +7,17 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
 
-import httpx
 import pytest
 import uvicorn
-from tiny import build_backbone, labelled, random_ensemble
+from tiny import build_backbone, labelled, random_ensemble, serving
 
 from lora_ens import LoraEnsemble
 from lora_ens.cli import main
 from lora_ens.engine.backbone import Backbone
 from lora_ens.engine.loading import pretrained
-from lora_ens.server.app import create_app
 
 PROMPTS = [row["prompt"] for row in labelled(1000, 1064)]
-
-
-@contextmanager
-def serving(paths, key=None, max_queue=1024):
-    app = create_app(
-        paths, LoraEnsemble.from_pretrained, {"max_new_tokens": 4}, key, "127.0.0.1", 10_000, max_queue
-    )
-    server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
-    with (
-        socket.create_server(("127.0.0.1", 0)) as listener,
-        ThreadPoolExecutor(1) as thread,
-        ExitStack() as stop,
-    ):
-        stop.callback(setattr, server, "should_exit", True)
-        thread.submit(server.run, [listener])
-        yield stop.enter_context(
-            httpx.Client(
-                base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", trust_env=False, timeout=60
-            )
-        )
 
 
 def ask(client, prompt, **body):

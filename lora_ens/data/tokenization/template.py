@@ -1,14 +1,14 @@
 """From an example's text to the tokens that members read and write."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from lora_ens.data.examples import Example
+from lora_ens.data.chat import USER, Turn
+from lora_ens.data.example import Example
 from lora_ens.data.tokenization import Tokens
+from lora_ens.data.tokenization.chat import SLOT, Chat, rendered
 from lora_ens.data.tokenization.excerpt import LongContext
 from lora_ens.data.tokenization.pieces import Pieces, adds_space
 from lora_ens.errors import LoraEnsError
@@ -17,9 +17,6 @@ from lora_ens.errors import LoraEnsError
 MAX_CHARACTERS_PER_POSITION = 200
 MAX_CONTEXT_CHARACTERS = 1_000_000
 MIN_EXCERPT_TOKENS = 16
-_SLOT = "\ue000"  # stands for the user's turn while a chat template is rendered
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-TEMPLATE_DAY = datetime(2024, 7, 26)  # for those that write the date: a run must resume on any day
 
 
 @dataclass(frozen=True)
@@ -39,6 +36,10 @@ class Template:
     closing: str = ""
     joined: bool = False  # pieces get the tokens that they have in the whole text; see `Pieces`
     special: bool = False  # the user writes the template, so a prompt is one piece with its special tokens
+    # With `chat`, an example is a conversation, which `Chat` renders; its answer follows `before_reply`.
+    chat: bool = False
+    thinking: bool = False
+    before_reply: str = ""
 
     @classmethod
     def for_tokenizer(cls, tokenizer: Any, chat: bool) -> "Template":
@@ -46,16 +47,7 @@ class Template:
         plain = cls(joined=True)
         if not (chat and tokenizer.chat_template):
             return plain
-        text = tokenizer.apply_chat_template(
-            [{"role": "user", "content": _SLOT}],
-            tokenize=False,
-            add_generation_prompt=True,
-            enable_thinking=False,
-            chat_template=_TODAY.sub(
-                lambda call: repr(TEMPLATE_DAY.strftime(call[2])), tokenizer.get_chat_template()
-            ),
-        )
-        opening, _, closing = text.partition(_SLOT)
+        opening, _, closing = rendered(tokenizer, [Turn(USER, SLOT)]).partition(SLOT)
         return replace(plain, after_prompt="", opening=opening, closing=closing) if closing else plain
 
     def reads_like(self, other: "Template", tokenizer: Any) -> bool:
@@ -64,7 +56,13 @@ class Template:
 
     @property
     def before_answer(self) -> str:
-        return "" if self.closing else self.space
+        return self.before_reply if self.chat else "" if self.closing else self.space
+
+    def as_read(self, example: Example) -> Example:
+        """In a conversation, a context follows its prompt in the user's turn, as Alpaca's input does."""
+        if not (self.chat and example.context):
+            return example
+        return replace(example, prompt=f"{example.prompt}\n{example.context}", context="")
 
 
 VERBATIM = Template("", "", "", "", joined=True, special=True)
@@ -110,6 +108,8 @@ class Encoder:
         self._lead = template.opening[len(opening) :]
         begin = tuple(n for n in tokenizer.encode("")[:1] if n == tokenizer.bos_token_id)
         self._start = pieces.first(opening, special=True) or begin
+        self._chat = Chat(tokenizer, bool(template.closing), template.thinking)
+        self._begin = () if template.closing else begin
         self.piece = cache(lambda token: pieces.text((token,)))
         self.excerpts: dict[int, tuple[int, int]] = {}  # of the last `prompts`: index -> characters kept
 
@@ -124,6 +124,9 @@ class Encoder:
             number = first + index
             _refuse_huge(number, "prompt", example.prompt, self.positions * MAX_CHARACTERS_PER_POSITION)
             _refuse_huge(number, "context", example.context, MAX_CONTEXT_CHARACTERS)
+            if template.chat or example.turns:
+                prompts.append(self._conversation(number, template.as_read(example)))
+                continue
             context, question = whole(example.context), self.question(example)
             if template.special and len(own := self._verbatim(example)) <= self.positions - self.reserved:
                 context, question = (), own
@@ -136,6 +139,18 @@ class Encoder:
             self._refuse_long(number, len(context) + len(question), "context and prompt")
             prompts.append(self._split(number, context, question))
         return prompts
+
+    def _conversation(self, number: int, example: Example) -> Prompt:
+        if not self.template.chat:
+            raise LoraEnsError(
+                f"Example {number} has a system prompt or earlier turns, and these members were not trained "
+                "on conversations. Send one prompt, or train new members on chat data."
+            )
+        turns = [*example.turns, Turn(USER, example.prompt)]
+        whole = "".join(own.content for own in turns)
+        _refuse_huge(number, "conversation", whole, self.positions * MAX_CHARACTERS_PER_POSITION)
+        self._refuse_long(number, len(tokens := self._begin + self._chat.tokens(turns, number)), "messages")
+        return self._split(number, (), tokens)
 
     def answers(self, texts: Sequence[str]) -> list[Tokens]:
         """Each answer with its end marker."""
