@@ -99,7 +99,6 @@ class Structure:
     schema: Schema
     fields: list[str] = field(default_factory=list)
     spans: list[list[str]] = field(default_factory=list)
-    longest_span: int = 0  # in characters
 
     @classmethod
     def learn(cls, records: Sequence[Record], inputs: Sequence[str], schema: Schema | None) -> "Structure":
@@ -118,6 +117,5 @@ class Structure:
             if {type(own) for own, _ in pairs} == {str}
             and sum(bool(spans_of(text, own)) for own, text in pairs) >= SPAN_SHARE * len(pairs)
         }
-        longest = max((len(own) for path in spans for own, _ in found[path]), default=0)
         names, paths = sorted(map(".".join, found)), sorted(map(list, spans))
-        return cls(as_schema(schema or _schema_of(records, spans)), names, paths, 2 * longest)
+        return cls(as_schema(schema or _schema_of(records, spans)), names, paths)

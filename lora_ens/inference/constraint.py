@@ -14,6 +14,11 @@ LOOKAHEAD = 24  # characters
 PARTIAL = "\ufffd"  # what the first bytes of a character decode to
 
 
+def pick(options: list[int], logprobs: Tensor, temperature: float, random: np.random.Generator) -> int:
+    noise = temperature * random.gumbel(size=len(options)) if temperature else 0
+    return options[int(np.argmax(np.array(logprobs[options].tolist()) + noise))]
+
+
 @dataclass(eq=False)
 class Constraint:
     """It compares text, since a span's tokens alone may differ from those it has in the context."""
@@ -32,10 +37,7 @@ class Constraint:
         options = [own for own in likely if self.allows((*written, own))] or [
             own for own in (*self._continuations(written), self.encoder.end) if self.allows((*written, own))
         ]
-        if not options:
-            return self.encoder.end
-        noise = temperature * random.gumbel(size=len(options)) if temperature else 0
-        return options[int(np.argmax(np.array(logprobs[options].tolist()) + noise))]
+        return pick(options, logprobs, temperature, random) if options else self.encoder.end
 
     def allows(self, tokens: Tokens) -> bool:
         if tokens not in self._allowed:

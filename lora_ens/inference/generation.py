@@ -148,7 +148,7 @@ class Generation:
 
     def _constraint(self, prompt: Prompt) -> Constraint | Grammar | None:
         if self.structure:
-            return Grammar(self.recorder.encoder, self.structure, self.recorder.examples[prompt].text)
+            return Grammar(self.recorder.encoder, self.structure, self.recorder.read(prompt))
         if not self.extraction:
             return None
         return Constraint(

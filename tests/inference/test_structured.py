@@ -52,8 +52,8 @@ def test_a_learned_schema_allows_every_answer_that_it_was_learned_from(gpt2, rec
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_random_members_fit_the_schema_and_invent_no_span(backbone, temperature, monkeypatch):
     ensemble, prompts = random_ensemble(backbone), ['Ada went to "Zürich".', "Bo is in New York, 北京."]
-    structure = Structure(as_schema(Visit), ["why", "who"], [["place", "town"], ["who"]], 12)
-    ensemble._manifest = replace(ensemble._manifest, structure=structure, max_new_tokens=120)
+    structure = Structure(as_schema(Visit), ["why", "who"], [["place", "town"], ["who"]])
+    ensemble._manifest = replace(ensemble._manifest, structure=structure, max_new_tokens=150)
     predictions = ensemble.predict(prompts, temperature=temperature)
     for p, prompt in zip(predictions, prompts):
         for own in (Visit.model_validate_json(answer) for answer in (p.answer, *p.samples)):
@@ -64,6 +64,22 @@ def test_random_members_fit_the_schema_and_invent_no_span(backbone, temperature,
         np.testing.assert_allclose(raw.token_logprobs, predictions[0].token_logprobs, atol=1e-3)
     monkeypatch.setattr(decoding, "CHEAP_ROWS", 0)
     assert_same(predictions[1:], ensemble.predict(prompts[1:], temperature=temperature, batch_tokens=1))
+
+
+def test_spans_hold_in_a_long_input(gpt2):
+    ensemble, text = LoraEnsemble(gpt2, 1), " ".join(f"w{n}é" for n in range(5000))
+    encoder = encoder_for(ensemble._roster, ensemble._manifest)
+    grammar = Grammar(encoder, Structure({"type": "object"}, [], [["a"]]), text)
+    answers = [
+        {"a": "w4998é w4999é", "b": "new"},
+        {"a": ["w1é"]},
+        {"a": "w1é w3é"},
+        {"a": ["w1é", "new"]},
+        {"a": "w1é "},
+    ]
+    assert (
+        list(map(grammar.allows, encoder.answers(list(map(canonical, answers))))) == [True] * 2 + [False] * 3
+    )
 
 
 def test_members_vote_field_by_field():

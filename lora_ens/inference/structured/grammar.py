@@ -2,7 +2,6 @@
 
 import json
 from functools import lru_cache
-from itertools import takewhile
 from typing import Any
 
 import llguidance.hf
@@ -11,11 +10,12 @@ import torch
 from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
-from lora_ens.data.spans import splits_word
 from lora_ens.data.structure import Schema, Structure
 from lora_ens.data.tokenization import Tokens
 from lora_ens.data.tokenization.template import Encoder
 from lora_ens.errors import LoraEnsError, first_line
+from lora_ens.inference.constraint import LIKELIEST, pick
+from lora_ens.inference.structured.span_fields import SpanFields
 
 _SPACING = {
     "item_separator": ", ",
@@ -35,40 +35,13 @@ def _matcher(encoder: Encoder, schema: Schema) -> LLMatcher:
     return LLMatcher(_vocabulary(encoder.tokenizer), grammar, log_level=0)
 
 
-def _spans(text: str, longest: int) -> list[str]:
-    edges = [place for place in range(len(text) + 1) if not splits_word(text, place)]
-    found = (
-        text[start:end]
-        for number, start in enumerate(edges)
-        for end in takewhile((start + longest).__ge__, edges[number : number + longest + 1])
-    )
-    return sorted({own for own in found if own == own.strip()})
-
-
-def _held_to_spans(structure: Structure, text: str) -> Schema:
-    overlay: Schema = {}
-    for path in structure.spans:
-        place = overlay
-        for key in path:
-            place = place.setdefault("properties", {}).setdefault(key, {})
-        place["$ref"] = "#/$defs/lora_ens_span"
-    one = {"enum": [*_spans(text, structure.longest_span), None]}
-    span = {"anyOf": [one, {"type": "array", "items": one}]}
-    return structure.schema | {
-        "$defs": structure.schema.get("$defs", {}) | {"lora_ens_span": span},
-        "allOf": [*structure.schema.get("allOf", ()), overlay],
-    }
-
-
 class Grammar:
     """For the answers to one prompt, whose input is `text`."""
 
     def __init__(self, encoder: Encoder, structure: Structure, text: str | None = None) -> None:
-        self.encoder = encoder
-        matcher = _matcher(encoder, _held_to_spans(structure, text)) if text and structure.spans else None
-        if not matcher or matcher.is_error():  # as when a schema allows none of the spans
-            matcher = _matcher(encoder, structure.schema)
-        if matcher.is_error():
+        self.encoder, self._vocabulary = encoder, _vocabulary(encoder.tokenizer)
+        self._spans = SpanFields(structure.spans, text) if text and structure.spans else None
+        if (matcher := _matcher(encoder, structure.schema)).is_error():
             raise LoraEnsError(
                 f"Cannot follow this schema: {first_line(ValueError(matcher.get_error()))[:300]}"
             )
@@ -77,7 +50,28 @@ class Grammar:
     def allows(self, tokens: Tokens) -> bool:
         """A whole answer, with its end marker."""
         matcher = self._after[()].deep_copy()
-        return matcher.consume_tokens(list(tokens[:-1])) and matcher.is_accepting()
+        fits = matcher.consume_tokens(list(tokens[:-1])) and matcher.is_accepting()
+        return fits and self._keeps_spans((), tokens[:-1])
+
+    def _keeps_spans(self, written: Tokens, more: Tokens) -> bool:
+        spelt = (self._vocabulary.decode_bytes(list(own)) for own in (written, more))
+        return not self._spans or self._spans.allows(*spelt)
+
+    def _options(self, written: Tokens, logprobs: Tensor) -> list[int]:
+        """The likeliest that the schema allows and that keep to spans. If none does, the schema wins."""
+        allowed = np.flatnonzero(
+            np.frombuffer(self._after[written].compute_logit_bias(), np.uint8)[: len(logprobs)]
+        )
+        likely = allowed[
+            logprobs[torch.from_numpy(allowed)].topk(min(LIKELIEST, len(allowed))).indices.numpy()
+        ].tolist()
+        if (options := [own for own in likely if self._keeps_spans(written, (own,))]) or not self._spans:
+            return options
+        ahead = self._spans.continuations(self._vocabulary.decode_bytes(list(written)))
+        firsts = {token for own in ahead for token in self._vocabulary.tokenize_bytes(own)[:1]}
+        return [
+            own for own in sorted(firsts) if own in allowed and self._keeps_spans(written, (own,))
+        ] or likely
 
     def choose(
         self, written: Tokens, token: int, logprobs: Tensor, temperature: float, random: np.random.Generator
@@ -87,10 +81,10 @@ class Grammar:
             return token
         if matcher.is_stopped():
             return self.encoder.end
-        if not matcher.validate_tokens([token]):
-            allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(logprobs)])
-            noise = temperature * random.gumbel(size=len(allowed)) if temperature else 0
-            token = int(allowed[np.argmax(logprobs.cpu()[torch.from_numpy(allowed)].numpy() + noise)])
+        if not (matcher.validate_tokens([token]) and self._keeps_spans(written, (token,))):
+            token = pick(
+                self._options(written, logprobs.cpu()) or [self.encoder.end], logprobs, temperature, random
+            )
         if (*written, token) not in self._after:
             self._after[*written, token] = matcher.deep_copy()
             self._after[*written, token].consume_token(token)
