@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
-from lora_ens.boosting.catalogue import TEXT, name_of
+from lora_ens.boosting.catalogue import TEXT_ADAPTERS, name_of
 from lora_ens.boosting.fusion import CAUTION_WITH_GROUPS, credence
 from lora_ens.boosting.learner import Normal, Targets
 from lora_ens.boosting.stage import Stage
@@ -52,9 +52,9 @@ def fit_residuals(
         own, (mean, sigma) = stages[modality], found.held_out(stages[first].held_out)
         errors = np.where(np.isfinite(own.held_out.mean), targets.y - mean, np.nan)
         # A second text adapter would double the longest part of a fit.
-        if len(np.unique(targets.groups[np.isfinite(errors)])) < MIN_GROUPS or name_of(own.learner) in (
-            TEXT,
-            "text",
+        if (
+            len(np.unique(targets.groups[np.isfinite(errors)])) < MIN_GROUPS
+            or name_of(own.learner) in TEXT_ADAPTERS
         ):
             continue
         precision = np.nan_to_num((np.nanmedian(sigma) / sigma) ** 2, nan=1).clip(1 / MAX_WEIGHT, MAX_WEIGHT)

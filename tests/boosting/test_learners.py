@@ -77,18 +77,14 @@ def test_sequences_of_vectors_with_gaps():
 
 def test_an_adapter_improves_on_the_head_alone(gpt2, tmp_path):
     head = check({"learner": "text_head", "backbone": gpt2.name}, texts, tmp_path / "head", bound=0.8)
-    adapter = check(
-        {"learner": "text", "backbone": gpt2.name, "epochs": 8, "learning_rate": 0.005},
-        texts,
-        tmp_path / "adapter",
-    )
+    adapter = check({"backbone": gpt2.name, "epochs": 8, "learning_rate": 0.005}, texts, tmp_path / "adapter")
     assert adapter.score(*texts(200, 2)) > head.score(*texts(200, 2))
 
 
-def test_the_default_text_learner_gains_by_its_adapters(gpt2, tmp_path):
-    still = check({"backbone": gpt2.name, "learning_rate": 1e-9}, texts, tmp_path / "still")
-    trained = check({"backbone": gpt2.name, "epochs": 8, "learning_rate": 0.005}, texts, tmp_path / "trained")
-    assert type(trained.committee_.stages[0].learner).__name__ == "TextEncoder"
+def test_the_text_encoder_gains_by_its_adapters(gpt2, tmp_path):
+    learner = {"learner": "text_encoder", "backbone": gpt2.name}
+    still = check(learner | {"learning_rate": 1e-9}, texts, tmp_path / "still")
+    trained = check(learner | {"epochs": 8, "learning_rate": 0.005}, texts, tmp_path / "trained")
     assert trained.score(*texts(200, 2)) > still.score(*texts(200, 2))
 
 

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 from sklearn.model_selection import ShuffleSplit
 
-from lora_ens.boosting.catalogue import TEXT
 from lora_ens.boosting.learner import Normal, fold_numbers
 from lora_ens.data import stream
 from lora_ens.data.tables.values import read_frame
@@ -53,7 +52,7 @@ class PeerRun(Settings):
     large_splits: int = 5
     peers: tuple[str, ...] | None = None
     reviews: int = 3000
-    text_learners: tuple[str, ...] = ("text", TEXT)
+    text_learners: tuple[str, ...] = ("text_encoder", "text_head", "text")
     peers_python: str = ".venv-peers/bin/python"
 
 
@@ -120,7 +119,7 @@ def _reviews(path: Path, run: PeerRun, backbone: str) -> Table:
     split = Split(frame[~held_out], frame[held_out], REVIEW_TARGET, REVIEW_GROUP, 0)
     outcomes = {Method.MEAN: split.training_mean(), "Table alone": _ours(split, {"table": REVIEW_TABLE})[1]}
     for label in run.text_learners:
-        given = {"learner": label} | ({} if label == TEXT else {"backbone": backbone})
+        given = {"learner": label} | ({} if label == "text_encoder" else {"backbone": backbone})
         passed, both = _ours(split, {"text": REVIEW_TEXT, "table": REVIEW_TABLE}, {"text": given})
         alone = split.of_forecast(passed.fused("learned", slice(1)))
         outcomes |= {f"{label} alone": alone, f"{label} and table": both}
