@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -74,6 +74,15 @@ class Batcher:
             finally:
                 if job in self._waiting:
                     self._waiting.remove(job)
+
+    async def in_turn[T](self, job: Callable[..., T], *arguments: Any) -> T:
+        """For other work with a model. A tokenizer has state, so it must not run beside a batch."""
+
+        def run() -> T:
+            with self._scheduler.taking(Turn(lambda: False)):
+                return job(*arguments)
+
+        return await asyncio.to_thread(run)
 
     @contextmanager
     def holding(self, prompts: int) -> Iterator[None]:

@@ -1,6 +1,5 @@
 """OpenAI's API. Each choice has our confidence under extra keys."""
 
-import asyncio
 import json
 import math
 import secrets
@@ -101,11 +100,11 @@ async def _answer(
     found = await models.predict(name, model, examples, settings, client)
     # An answer under the schema from training has a confidence, so it is kept if it fits the request's too.
     if isinstance(model, LoraEnsemble) and None not in (schema, model.schema):
-        fits = await asyncio.to_thread(model.follows, found[0].answer, schema)
+        fits = await models.batcher.in_turn(model.follows, found[0].answer, schema)
         if not fits:
             found = await models.predict(name, model, examples, settings | {"schema": schema}, client)
     written = [Written.of(p, as_list(request.stop)) for p in found]
-    asked = await asyncio.to_thread(model.prompt_tokens, examples)
+    asked = await models.batcher.in_turn(model.prompt_tokens, examples)
     given = sum(len(own.tokens) for own in written)
     return written, {"prompt_tokens": asked, "completion_tokens": given, "total_tokens": asked + given}
 
