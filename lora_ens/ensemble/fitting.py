@@ -25,7 +25,8 @@ from lora_ens.training.trainer import Trainer
 logger = logging.getLogger(__name__)
 
 MIN_TRAINING_SHARE = 0.5  # of max_minutes, however much there is to calibrate on
-MAX_VALIDATED = 200  # examples in the validation loss; never so many that it costs more than the training
+# Examples in the validation loss. Between these, half as many as are trained on, to bound its cost.
+MIN_VALIDATED, MAX_VALIDATED = 16, 200
 
 
 class Fitted(NamedTuple):
@@ -68,7 +69,8 @@ def train(
     kept, held_out, why_none = split_validation(examples, validation, set(unseen(examples, manifest.seen)))
     encoder.prompts(held_out)
     given = [examples[n] for n in kept]
-    taught, checked = given, sample(held_out, min(MAX_VALIDATED, -(-len(given) // 2)), "validation loss")
+    validated = min(MAX_VALIDATED, max(MIN_VALIDATED, len(given) // 2))
+    taught, checked = given, sample(held_out, validated, "validation loss")
     if extraction:
         taught, checked = (extraction.gold_windows(encoder, own) for own in (taught, checked))
     detector = surveying.detector_for(taught, given, manifest, roster.backbone, encoder)

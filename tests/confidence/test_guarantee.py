@@ -60,7 +60,7 @@ def ensemble(gpt2, monkeypatch):
     made = random_ensemble(gpt2, 1)
     [scored] = made.score(["a"], ["y"])
 
-    def predict(self, same, reranker, extraction):
+    def predict(self, same, reranker, extraction, structure):
         scores = (float(own.prompt.split()[0]) for own in self.examples)
         return [replace(scored, measures=scored.measures | {"likelihood": s, "votes": 1}) for s in scores]
 
