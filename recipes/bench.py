@@ -14,8 +14,8 @@ def main(plan: SpeedRun, peers: PeerRun) -> None:
         nested = plan.data and Path(plan.data, "squad").is_dir()
         for table in measure(replace(plan, data=f"{plan.data}/squad") if nested else plan):
             print_tables([table])
-    if "shapes" in plan.tasks:
-        print_tables([scale.measure(scale.ROWS)])
+    if peers.sizes or "shapes" in plan.tasks:
+        print_tables([scale.measure(peers.sizes or scale.ROWS)])
     print_tables(compare(peers, plan.data, plan.backbone))
 
 

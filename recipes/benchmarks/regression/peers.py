@@ -42,6 +42,7 @@ class PeerRun(Settings):
         splits: Random 90/10 splits of each table.
         large_splits: The same, of one with over 5,000 rows.
         peers: Which to run. Default: all.
+        sizes: Also time a generated problem with so many rows, the smallest first.
         reviews: How many of the reviews to use.
         text_learners: Those to try on the reviews.
         peers_python: The interpreter of an environment with NGBoost, CatBoost and MAPIE.
@@ -51,6 +52,7 @@ class PeerRun(Settings):
     splits: int = 20
     large_splits: int = 5
     peers: tuple[str, ...] | None = None
+    sizes: tuple[int, ...] = ()
     reviews: int = 3000
     text_learners: tuple[str, ...] = ("text_encoder", "text_head", "text")
     peers_python: str = ".venv-peers/bin/python"

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
+import psutil
 from sklearn.datasets import make_friedman1
 
 from lora_ens import UncertaintyBoostingRegressor
@@ -21,11 +22,15 @@ def _row(rows: int) -> list[Cell]:
     fitted = time.perf_counter()
     low, high = model.predict_interval(x[rows:], level=LEVEL)
     covered = np.mean((low <= y[rows:]) & (y[rows:] <= high))
-    return [rows, f"{fitted - began:.1f} s", f"{time.perf_counter() - fitted:.2f} s", f"{covered:.1%}"]
+    times = f"{fitted - began:.1f} s", f"{time.perf_counter() - fitted:.2f} s"
+    return [rows, *times, f"{psutil.Process().memory_info().rss / 1e6:,.0f} MB", f"{covered:.1%}"]
 
 
 def measure(sizes: Sequence[int]) -> Table:
     note = "Friedman's first problem: two modalities of five columns. As many new rows are predicted."
     return Table(
-        "Boosting", note, ["rows", "fit", "intervals", f"coverage at {LEVEL:.0%}"], list(map(_row, sizes))
+        "Boosting",
+        note,
+        ["rows", "fit", "intervals", "memory after", f"coverage at {LEVEL:.0%}"],
+        list(map(_row, sizes)),
     )
