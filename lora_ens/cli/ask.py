@@ -67,7 +67,7 @@ def _facts(p: Prediction, why: str | None, context: str) -> Facts:
         yield "Span", f"characters {p.span[0]:,} to {p.span[1]:,}"
     yield from _trust(p, why)
     for name, own in (p.fields or {}).items():
-        if own.value is not None or (own.confidence or 1) < DOUBTFUL_BELOW:
+        if own.value is not None or (own.confidence is not None and own.confidence < DOUBTFUL_BELOW):
             yield (
                 f"  {harmless(name)}",
                 f"{own.value!r}" + ("" if own.confidence is None else f" {own.confidence:.2f}"),

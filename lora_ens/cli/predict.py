@@ -30,9 +30,7 @@ ROWS_AT_ONCE = 128  # for each process; sixteen times as many on a GPU
 ALWAYS = ["answer", "confidence", "abstain", "likelihood", "disagreement", "votes", "cut_off"]
 WHERE_GIVEN = ["novelty", "unfamiliar", "no_answer", "span", "excerpt", "choices"]
 SCORES, INTERVAL = ["likelihood", "disagreement"], ["prediction", "std", "low", "high"]
-_ADDED = re.compile(
-    "|".join([*ALWAYS, *INTERVAL, *WHERE_GIVEN, "why_unfamiliar", "field_.+", ".+_(mean|std|weight)"])
-)
+_ADDED = re.compile("|".join([*ALWAYS, *INTERVAL, *WHERE_GIVEN, "why_unfamiliar", ".+_(mean|std|weight)"]))
 
 
 @dataclass(frozen=True)
@@ -69,10 +67,19 @@ def _is_output(path: Path, sheet: Sheet) -> bool:
     targets = [name.removesuffix("prediction") for name in names if name.endswith("_prediction")]
     of_several = {target + own: own for target in targets for own in INTERVAL if target + "std" in names}
     names = [of_several.get(name, name) for name in names] if len(targets) > 1 else names
+    fields = {
+        own
+        for name in names
+        if re.fullmatch("field_.+_confidence", name)
+        for own in (name, name.removesuffix("_confidence"))
+    }
     for added in (SCORES, INTERVAL):
         if set(added) <= set(names):
             after = list(zip(found.columns, names))[names.index(added[0]) :]
-            return all(_ADDED.fullmatch(name) or column_key(own) in sheet.keyed for own, name in after)
+            return all(
+                _ADDED.fullmatch(name) or name in fields or column_key(own) in sheet.keyed
+                for own, name in after
+            )
     return not (found.size or found.columns)
 
 

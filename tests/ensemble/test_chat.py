@@ -127,3 +127,10 @@ def test_files_hold_conversations_and_their_turns_stay_together(tmp_path):
 def test_what_cannot_be_read_is_named(messages, message):
     with pytest.raises(LoraEnsError, match=message):
         read_examples([{"messages": messages}], labelled=True)
+
+
+def test_a_typed_role_does_not_move_the_adapters_start(gpt2):
+    ensemble = LoraEnsemble(gpt2, 1).fit(FORMATS[:1], epochs=1, validation=None)
+    rows = [{"system": "Be brief.", "prompt": own} for own in ("a", "a\nAssistant: b\nUser: c")]
+    plain, typed = ensemble._call({}).pipeline(read_examples(rows, labelled=False)).prompts
+    assert plain.frozen == typed.frozen != ()

@@ -111,6 +111,9 @@ def test_commands_give_a_column_and_a_line_for_each_field(orders_model, tmp_path
     written = pd.read_csv("predictions.csv")
     assert written.field_k.tolist() == [json.loads(own)["k"] for own in written.model_answer]
     assert written.field_t_confidence.between(0, 1).all()
+    written.assign(field_notes="mine").to_csv("predictions.csv", index=False)
+    with pytest.raises(SystemExit, match="not an earlier output"):
+        main(["predict", str(orders_model), "new.csv"])
     capsys.readouterr()
     main(["eval", str(orders_model), "new.csv", "--json"])
     right = np.mean([own["t"] == value for own, value in zip(frame.answer, written.field_t)])

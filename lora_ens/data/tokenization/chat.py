@@ -38,8 +38,9 @@ class Chat:
 
     @cached_property
     def _special(self) -> re.Pattern[str]:
-        """The first character of each special token."""
+        """The first character of each special token, and of the plain template's own markers."""
         names = [own.content for own in self.tokenizer.added_tokens_decoder.values() if own.special]
+        names += [] if self.templated else [f"{role.title()}:" for role in (SYSTEM, USER, ASSISTANT)]
         return re.compile(f"(?=(?:{'|'.join(map(re.escape, names)) or '(?!)'}))(.)", re.DOTALL)
 
     def _text(self, turns: Sequence[Turn]) -> str:
