@@ -2,11 +2,10 @@
 
 import shlex
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Literal
 
 from lora_ens.cli.classification import TextTable
-from lora_ens.cli.output import Output, prints
+from lora_ens.cli.output import Output, folder_for, prints
 from lora_ens.data import Columns, Need, locked
 from lora_ens.data.model_hub import CLASSIFIER, kind_in, require_no_other_kind
 from lora_ens.errors import LoraEnsError
@@ -50,7 +49,7 @@ def main(
     if not table.sheet.size:
         raise LoraEnsError(f"{plan.data} holds no rows. Each needs a text and a label.")
     texts, labels = list(table.texts()), table.labels()
-    out = Path(plan.out or Path("adapters", Path(plan.data).name.partition(".")[0].replace(":", "-")))
+    out = folder_for(plan.out, plan.data)
     if not prints():  # it trains in one process
         return
 

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from rich.console import RenderableType
@@ -47,3 +48,8 @@ def harmless(text: str) -> str:
 def by_target(figures: dict[str, dict[str, float]]) -> dict[str, Any]:
     """An only target's figures, or several targets' by name."""
     return {"targets": figures} if len(figures) > 1 else dict(*figures.values())
+
+
+def folder_for(out: str | None, data: str) -> Path:
+    """Where a new model goes. Default: adapters/ and the name of its table."""
+    return Path(out or Path("adapters", Path(data).name.partition(".")[0].replace(":", "-")))

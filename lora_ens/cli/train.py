@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from lora_ens.cli.output import Output
+from lora_ens.cli.output import Output, folder_for
 from lora_ens.data import Columns, matcher, require_writable
 from lora_ens.data.structure import parsed
 from lora_ens.errors import LoraEnsError
@@ -66,7 +66,7 @@ def main(
             "With --start_from the members exist already, so their number and shape cannot be set."
         )
     matcher(plan.match or "exact")
-    out = Path(plan.out or Path("adapters", Path(plan.data).name.partition(".")[0].replace(":", "-")))
+    out = folder_for(plan.out, plan.data)
     require_writable(out)
 
     from lora_ens import train_into

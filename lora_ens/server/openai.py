@@ -32,7 +32,8 @@ class Written(NamedTuple):
 
     @classmethod
     def of(cls, p: Any, stops: list[str]) -> "Written":
-        extra = {name: p.summary().get(name) for name in EXTRA}
+        summary = p.summary()
+        extra = {name: summary.get(name) for name in EXTRA}
         text = p.answer if isinstance(p.answer, str) else json.dumps(p.answer)
         tokens, reason = [(text, math.log(max(p.likelihood, 1e-300)))], "stop"  # a label is one token
         if isinstance(p, Prediction) and not p.choices:
