@@ -17,7 +17,7 @@ FAST_SHARED_BLOCKS = 0.25  # the share, from the bottom, that the fast preset le
 
 Estimator = Literal["ensemble", "single", "single_sampled"]
 Choice = Literal["vote", "likelihood"]
-Precision = Literal["fp32", "bf16", "int8", "nf4"]
+Precision = Literal["fp32", "bf16", "int8", "nf4", "w8a8"]
 
 
 def as_list(names: str | list[str] | None) -> list[str]:
@@ -90,6 +90,7 @@ class AdapterSettings(Settings):
         target_modules: Endings of the layer names to adapt. Default: every linear layer of every block.
         read_context_once: Where examples have a context, let the frozen backbone read it once for all
             members (Activated LoRA). False adapts every token.
+        read_prompt_once: Let it read the prompt too, so that members start just before the answer.
         chat: Wrap each example in the tokenizer's chat template, if it has one.
         half: Round the trained weights to float16, before calibration. Halves the size on disk.
         first_block: Adapt only the blocks from this one on, counting from 0. Default: all of them.
@@ -105,6 +106,7 @@ class AdapterSettings(Settings):
     half: bool = False
     first_block: int | None = None
     preset: Literal["fast"] | None = None
+    read_prompt_once: bool = False
 
     def __post_init__(self) -> None:
         self._number("rank", 1, 1024, whole=True)
@@ -112,7 +114,7 @@ class AdapterSettings(Settings):
         self._number("first_block", 0, whole=True)
         self._one_of("preset", (None, "fast"))
         self._number("dropout", 0, 0.99)
-        for name in ("read_context_once", "chat", "half"):
+        for name in ("read_context_once", "read_prompt_once", "chat", "half"):
             self._one_of(name, (True, False))
         if isinstance(self.target_modules, str):
             raise LoraEnsError(f"target_modules must be a list, such as [{self.target_modules!r}].")
@@ -225,6 +227,10 @@ class AnswerSettings(Settings):
         choices: The only answers allowed; each is scored, and none is written. Default: those given in
             training, if any. An empty list lets members write.
         schema: A JSON Schema to hold answers to. Default: the one from training, if any.
+        adaptive: Ask three members first, and all only if those leave the answer in doubt. Default: only
+            under the fast preset.
+        prune: Leave unlikely choices unscored; each probability is then within 0.01 of exact. Default: yes,
+            but not for ensembles from before version 0.5.
     """
 
     max_new_tokens: int | None = None
@@ -235,8 +241,12 @@ class AnswerSettings(Settings):
     batch_tokens: int | None = None
     choices: list[str] | None = None
     schema: dict[str, Any] | None = None
+    adaptive: bool | None = None
+    prune: bool | None = None
 
     def __post_init__(self) -> None:
+        for name in ("adaptive", "prune"):
+            self._one_of(name, (True, False, None))
         self._number("batch_tokens", 1, whole=True)
         self._number("seed", 0, whole=True)
         self._one_of("estimator", get_args(Estimator))

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lora_ens.classifier.records import Assessment
 
 DOUBTFUL_BELOW = 0.7
+SHADED = "black on yellow"
 CHOICES_SHOWN = WORDS_SHOWN = 5
 
 
@@ -62,7 +63,10 @@ def _label_facts(p: "Assessment", words: list[tuple[str, float]]) -> Facts:
 
 def _facts(p: Prediction, why: str | None, context: str) -> Facts:
     answer = "none in this context" if p.no_answer else harmless(p.answer) + " (cut off)" * p.cut_off
-    yield "Answer", Text(answer, "italic" if p.no_answer else "bold")
+    rated = [(own.text, own.confidence) for own in p.sentences or () if own.confidence is not None]
+    shaded = [(harmless(text), SHADED if own < DOUBTFUL_BELOW else "bold") for text, own in rated]
+    whole = Text(answer, "italic" if p.no_answer else "bold")
+    yield "Answer", Text.assemble(*shaded, " (cut off)" * p.cut_off) if shaded else whole
     if p.span:
         yield "Span", f"characters {p.span[0]:,} to {p.span[1]:,}"
     yield from _trust(p, why)
@@ -75,7 +79,10 @@ def _facts(p: Prediction, why: str | None, context: str) -> Facts:
     tokens = [(repr(token), probability) for token, probability in p.token_probabilities]
     if not p.cut_off:
         tokens[-1] = "the end", tokens[-1][1]
-    if not p.no_answer:
+    if rated:
+        doubtful = [f"{text.strip()!r} {own:.2f}" for text, own in rated if own < DOUBTFUL_BELOW]
+        yield "Doubtful", "\n".join(doubtful) or "no sentence"
+    elif not p.no_answer:
         doubtful = [f"{token} {own:.2f}" for token, own in tokens if own < DOUBTFUL_BELOW]
         yield "Doubtful", ", ".join(doubtful) or "no token"
     if p.excerpt:

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 ROWS_AT_ONCE = 128  # for each process; sixteen times as many on a GPU
 ALWAYS = ["answer", "confidence", "abstain", "likelihood", "disagreement", "votes", "cut_off"]
-WHERE_GIVEN = ["novelty", "unfamiliar", "no_answer", "span", "excerpt", "choices"]
+WHERE_GIVEN = ["novelty", "unfamiliar", "no_answer", "span", "excerpt", "choices", "sentences"]
 SCORES, INTERVAL = ["likelihood", "disagreement"], ["prediction", "std", "low", "high"]
 _ADDED = re.compile("|".join([*ALWAYS, *INTERVAL, *WHERE_GIVEN, "why_unfamiliar", ".+_(mean|std|weight)"]))
 

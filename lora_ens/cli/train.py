@@ -23,7 +23,8 @@ class Train(NewEnsemble):
     Args:
         data: A table of examples, or hub:owner/name[:config][:split].
         start_from: An ensemble to go on training, in place of new members.
-        match: What counts as the same answer: exact (the default), squad, numeric, json, or an F1 threshold.
+        match: What counts as the same answer: exact (the default), squad, numeric, json, semantic, or an
+            F1 threshold.
         choices: The only answers allowed, for classification: such as yes,no, or auto for those in the table.
         schema: For JSON answers: a file with their JSON Schema, or false to treat them as text.
         validation: What to calibrate on: auto, a share of the examples, a table, or none.

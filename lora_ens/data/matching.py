@@ -10,7 +10,10 @@ from decimal import Decimal, InvalidOperation
 from functools import partial
 from typing import Any
 
+from lora_ens.data import entailment
+from lora_ens.data.entailment import entails
 from lora_ens.data.seeds import digest
+from lora_ens.data.spans import sentences
 from lora_ens.data.structure import parsed
 from lora_ens.errors import LoraEnsError
 
@@ -62,13 +65,34 @@ def same_json(answer: str, gold: str) -> bool:
     return same_text(answer, gold) or ((record := parsed(answer)) is not None and record == parsed(gold))
 
 
-RULES: dict[str, Same] = {"exact": same_text, "squad": same_words, "numeric": same_number, "json": same_json}
+def same_meaning(answer: str, gold: str) -> bool:
+    """Each entails the other (Kuhn et al. 2023)."""
+    first, second = sorted([answer, gold])  # so that either order finds the cached verdict
+    return same_text(answer, gold) or (entails(first, second) and entails(second, first))
+
+
+def supports(same: Same, text: str, sentence: str) -> bool:
+    """Whether a text says what the sentence says."""
+    if same is same_meaning:
+        return entails(text, sentence)
+    return any(same(sentence.strip(), text[slice(*own)].strip()) for own in sentences(text))
+
+
+RULES: dict[str, Same] = {
+    "exact": same_text,
+    "squad": same_words,
+    "numeric": same_number,
+    "json": same_json,
+    "semantic": same_meaning,
+}
 
 
 def matcher(match: Match) -> Same:
     if callable(match):
         return match
     if isinstance(match, str) and match in RULES:
+        if match == "semantic":
+            entailment.load()  # to fail now, and not after training
         return RULES[match]
     if isinstance(match, int | float) and 0 < match <= 1:
         return lambda answer, gold: same_text(answer, gold) or squad_f1(answer, gold) >= match

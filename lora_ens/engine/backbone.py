@@ -20,6 +20,7 @@ from lora_ens.engine.distributed import Device
 from lora_ens.engine.forward_context import ForwardContext, WantedOnly, run_block
 from lora_ens.engine.frozen import FrozenModel, full_name
 from lora_ens.engine.head import Head
+from lora_ens.engine.int8 import Int8Head
 from lora_ens.engine.loading import pretrained
 from lora_ens.engine.loading.architectures import ARCHITECTURES, Architecture, cache_shape, positions
 from lora_ens.engine.loading.parity import keeping_parity
@@ -60,9 +61,12 @@ class Backbone(FrozenModel):
             self.positions, self.cache_shape = positions(model.config), cache_shape(model.config)
             self._take_weights(model.requires_grad_(False).eval(), spec.blocks, weights, dtype)
             head = spec.head(model)
-            self.head = Head(head.weight.data, head.bias, spec.logits and partial(spec.logits, model.config))
+            transform = spec.logits and partial(spec.logits, model.config)
+            quantised = Int8Head(head.weight.data) if weights == "w8a8" else None
+            self.head = Head(head.weight.data, head.bias, transform, quantised)
             self.body: nn.Module = model.base_model
-            with torch.no_grad(), keeping_parity(self, model, self.halved or dtype != torch.float32):
+            rounded = self.halved or dtype != torch.float32 or weights == "w8a8"
+            with torch.no_grad(), keeping_parity(self, model, rounded):
                 self._patch_blocks(model, spec)
         except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
             raise LoraEnsError(f"Cannot run the backbone {self.name!r}: {first_line(error)}") from error

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from lora_ens.data.tokenization import Tokens
+from lora_ens.data.tokenization import Tokens, common_start
 from lora_ens.data.tokenization.template import Prompt
 
 # A node attends over its whole trie, masked or not, so tries stay short unless prompts share much.
@@ -42,7 +42,7 @@ def bundles(prompts: Sequence[Prompt], answer_tokens: Sequence[int], trie_limit:
         read = held = 0
         for index in same_context:
             tokens = prompts[index].adapted
-            shared = _common_start(tokens, prompts[indices[-1]].adapted) if indices else 0
+            shared = common_start(tokens, prompts[indices[-1]].adapted) if indices else 0
             new = len(tokens) - shared
             too_wide = read + new > TRIE_TOKENS and shared * 8 < read
             # Running members in groups is cheaper than reading a long common start again.
@@ -55,7 +55,3 @@ def bundles(prompts: Sequence[Prompt], answer_tokens: Sequence[int], trie_limit:
             held += new + answer_tokens[index]
         result.append(Bundle(frozen, indices, held))
     return result
-
-
-def _common_start(one: Sequence[int], other: Sequence[int]) -> int:
-    return next((n for n, (a, b) in enumerate(zip(one, other)) if a != b), min(len(one), len(other)))

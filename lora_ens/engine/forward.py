@@ -77,14 +77,17 @@ def forward_in_chunks(backbone: Backbone, stack: Stack | None, trees: Iterable[T
 class PrefixCache:
     """The keys and values of frozen contexts. They need no gradient and serve every member."""
 
-    def __init__(self, backbone: Backbone) -> None:
-        self.backbone = backbone
+    def __init__(self, backbone: Backbone, lender: PrefixCache | None = None) -> None:
+        """What the `lender` holds is not read again."""
+        self.backbone, self.lender = backbone, lender
         self._trees: dict[Tokens, Tree] = {}
 
     def hold(self, contexts: Iterable[Tokens]) -> None:
         """Keep just these contexts, with a prefill of those that are new."""
         needed = dict.fromkeys(context for context in contexts if context)
-        self._trees = {context: tree for context, tree in self._trees.items() if context in needed}
+        held = self._trees | (self.lender._trees if self.lender else {})
+        self._trees = {context: tree for context, tree in held.items() if context in needed}
+        del held
         new = {context: Tree([0], is_context=True) for context in needed if context not in self._trees}
         for context, tree in new.items():
             tree.tries[0].add(context, wanted=0)

@@ -1,4 +1,4 @@
-"""The vocabulary head. It runs only at answer positions, in chunks. It is always in float32."""
+"""The vocabulary head. It runs only at answer positions, in chunks."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.linalg import vecdot
 
+from lora_ens.engine.int8 import Int8Head
 from lora_ens.engine.matmul import matmul
 from lora_ens.engine.preemption import pause
 
@@ -27,13 +28,19 @@ class Head(NamedTuple):
     weight: Tensor  # [vocabulary, hidden]
     bias: Tensor | None = None
     transform: Callable[[Tensor], Tensor] | None = None  # what the architecture does to logits
+    quantised: Int8Head | None = None  # for answering. Its gradient would lose the many small probabilities.
 
     def logprobs(self, states: Tensor, multiple: int = 1) -> Iterator[tuple[slice, Tensor]]:
         """[rows, hidden] -> some rows at a time, in a `multiple`, with their [rows, vocabulary]."""
         size = _rows(self, MATMUL_LOGITS, multiple)
         for start in range(0, len(states), size):
             pause()
-            logits = matmul(states[start : start + size], self.weight, self.bias)
+            own = states[start : start + size]
+            logits = (
+                self.quantised.product(own, self.bias)
+                if self.quantised
+                else matmul(own, self.weight, self.bias)
+            )
             logits = self.transform(logits) if self.transform else logits
             yield slice(start, start + len(logits)), torch.log_softmax(logits, 1, out=logits)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lora_ens.data import seed_for
 from lora_ens.engine.forward_context import CURRENT, Factors, ForwardContext, Segments
-from lora_ens.engine.matmul import Weight
+from lora_ens.engine.matmul import Weight, linear
 
 # In bf16, a CPU gains by one matmul for all members while their ranks sum to no more than this.
 MASKED_RANKS = 128
@@ -23,7 +23,7 @@ class StackedLinear(nn.Module):
         x, current = hidden.flatten(0, -2), CURRENT.get(None)
         if torch.is_autocast_enabled(device := x.device.type):
             x = x.to(torch.get_autocast_dtype(device))
-        y = self.weight.matmul(x, self.bias)
+        y = linear(x, self.weight, self.bias)
         if current and (factors := current.factors.get(self.name)):
             y = _add_updates(y, self._dropped(x, current), factors, current.segments)
         return y.view(*hidden.shape[:-1], -1)

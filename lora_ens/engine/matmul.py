@@ -9,7 +9,7 @@ import platform
 import threading
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -64,24 +64,44 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-class Weight(NamedTuple):
-    """However it is held, `unpack` gives it as `matmul` takes it."""
+class Weight(Protocol):
+    """A frozen weight, however it is held."""
 
-    shape: torch.Size  # [out, in]
+    @property
+    def shape(self) -> torch.Size:
+        """[out, in]."""
+
+    def product(self, x: Tensor, bias: Tensor | None) -> Tensor: ...
+
+    def transposed_product(self, gradient: Tensor) -> Tensor: ...
+
+
+class FloatWeight(NamedTuple):
+    """`unpack` gives it as `matmul` takes it."""
+
+    shape: torch.Size
     unpack: Callable[[], Tensor]
 
-    def matmul(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return _Matmul.apply(x, self, bias) if x.requires_grad else matmul(x, self.unpack(), bias).to(x.dtype)
+    def product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return matmul(x, self.unpack(), bias)
+
+    def transposed_product(self, gradient: Tensor) -> Tensor:
+        return matmul(gradient, self.unpack().to_dense().T)
 
 
-class _Matmul(torch.autograd.Function):
+def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    """[rows, in] -> [rows, out] in the type of `x`, which alone gets a gradient."""
+    return _Linear.apply(x, weight, bias) if x.requires_grad else weight.product(x, bias).to(x.dtype)
+
+
+class _Linear(torch.autograd.Function):
     """It unpacks again for the gradient. Autograd would keep every layer's unpacked weight."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         ctx.weight = weight
-        return matmul(x, weight.unpack(), bias).to(x.dtype)
+        return weight.product(x, bias).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        return matmul(grads[0], ctx.weight.unpack().to_dense().T).to(grads[0].dtype), None, None
+        return ctx.weight.transposed_product(grads[0]).to(grads[0].dtype), None, None

@@ -28,6 +28,7 @@ class Trie:
         self.states: dict[int, Tensor] = {}  # those states, once computed
         self.cached = 0  # nodes below this number have been through the backbone
         self.addresses: list[int] = []  # where their keys and values are
+        self.page: dict[int, Tensor] = {}  # by layer: [keys and values, tokens of its pass, heads, size]
         self._children: dict[tuple[int, int], int] = {}
 
     @property
@@ -88,9 +89,9 @@ class Tree:
         self.tries = {member: Trie() for member in members}
         self.context, self.is_context = context, is_context
         self.start = len(context.tries[0].tokens) if context else 0
-        # On an accelerator, keys and values are in pages. On a CPU, a context has its own cache, a tree that
-        # is read more than once has slots in the KV cache, and any other keeps none.
-        self.pages: dict[int, dict[int, Tensor]] = {}  # by number
+        # A tree that is read more than once has slots in the KV cache. A context keeps its own keys and
+        # values, in `cache` on a CPU and its trie's `page` on an accelerator. Others keep none.
+        self.context_slots: list[int] = []  # on an accelerator, where its context's keys and values are
         self.cache: dict[int, tuple[Tensor, Tensor]] = {}  # by layer: [heads, tokens + 1, size]; see `sparse`
         self.kv_cache: Tensor | None = None
 

@@ -12,7 +12,7 @@ from lora_ens.data.tokenization.template import Encoder
 from lora_ens.ensemble.conditions import Conditions, in_force, reranker_for
 from lora_ens.ensemble.manifest import Manifest
 from lora_ens.inference.extractive.deciding import decide
-from lora_ens.inference.prediction import DISTANCE, Prediction
+from lora_ens.inference.prediction import DISTANCE, Field, Prediction, Sentence
 
 
 class Answerer(NamedTuple):
@@ -47,15 +47,16 @@ def respond(manifest: Manifest, examples: Sequence[Example], answerer: Answerer)
 
 def _with_novelty(prediction: Prediction, novelty: Novelty) -> Prediction:
     share, unfamiliar, weight = novelty.familiarity(prediction.measures[DISTANCE])
+
+    def lowered[T: (Prediction, Field, Sentence)](own: T) -> T:
+        return replace(own, confidence=own.confidence and own.confidence * weight)
+
     chosen, *drafts = (
-        replace(p, novelty=share, unfamiliar=unfamiliar, confidence=p.confidence and p.confidence * weight)
-        for p in (prediction, *prediction.drafts)
+        replace(lowered(p), novelty=share, unfamiliar=unfamiliar) for p in (prediction, *prediction.drafts)
     )
-    fields = prediction.fields and {
-        name: replace(own, confidence=own.confidence and own.confidence * weight)
-        for name, own in prediction.fields.items()
-    }
-    return replace(chosen, drafts=drafts, abstain=unfamiliar or None, fields=fields)
+    fields = prediction.fields and {name: lowered(own) for name, own in prediction.fields.items()}
+    sentences = prediction.sentences and list(map(lowered, prediction.sentences))
+    return replace(chosen, drafts=drafts, abstain=unfamiliar or None, fields=fields, sentences=sentences)
 
 
 def with_familiarity(manifest: Manifest, scored: Sequence[Prediction], now: Conditions) -> list[Prediction]:

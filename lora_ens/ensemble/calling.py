@@ -27,7 +27,11 @@ class Call:
         chosen = AnswerSettings().updated(**given)
         choices = manifest.choices if chosen.choices is None and chosen.schema is None else chosen.choices
         self.settings = replace(
-            chosen, max_new_tokens=chosen.max_new_tokens or manifest.max_new_tokens, choices=choices or None
+            chosen,
+            max_new_tokens=chosen.max_new_tokens or manifest.max_new_tokens,
+            choices=choices or None,
+            adaptive=manifest.adaptive if chosen.adaptive is None else chosen.adaptive,
+            prune=manifest.prune if chosen.prune is None else chosen.prune,
         )
 
     @property

@@ -27,6 +27,7 @@ def conditions(
         "choose": settings.choose or LEARNED,
         "choices": settings.choices and sorted(settings.choices),
         "schema": None if settings.schema is None else digest(settings.schema),
+        "adaptive": settings.adaptive or None,
     }
     return now if settings.choose or reranker_for(manifest, now) else now | {"choose": "vote"}
 

@@ -54,7 +54,9 @@ def train(
     roster, manifest = structuring.for_chat(roster, manifest, examples)
     manifest, examples = structuring.for_json(manifest, examples, schema, encoder_for(roster, manifest))
     contexts = any(example.context for example in examples) and not manifest.template.chat
-    if manifest.adapter.read_context_once and contexts:
+    if manifest.adapter.read_prompt_once:
+        roster = roster.activated(encoder_for(roster, manifest).answer_marker())
+    elif manifest.adapter.read_context_once and contexts:
         roster = roster.activated(encoder_for(roster, manifest).marker)
     # Everything is encoded before the split, so that an error numbers examples as the user does.
     answers = encoder_for(roster, manifest).answers([example.answers[0] for example in examples])

@@ -14,8 +14,8 @@ from lora_ens.inference.embedding import Detector
 from lora_ens.inference.extractive.reading import Extraction
 from lora_ens.settings import AdapterSettings, Precision, TrainSettings
 
-FORMAT_VERSION = 5
-READABLE_VERSIONS = (1, 2, 3, 4, 5)  # each only adds keys, whose defaults keep an older ensemble's results
+FORMAT_VERSION = 6
+READABLE_VERSIONS = (1, 2, 3, 4, 5, 6)  # each only adds keys, whose defaults keep an older ensemble's results
 MIN_DEFAULT_NEW_TOKENS = 32
 
 
@@ -43,6 +43,8 @@ class Manifest:
     detector: Detector | None = None  # of unfamiliar input
     structure: Structure | None = None  # where answers are JSON objects
     judge: Judge | None = None  # of answers from elsewhere
+    adaptive: bool = False  # these two are the defaults of `AnswerSettings`
+    prune: bool = False
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n")

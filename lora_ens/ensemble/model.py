@@ -53,9 +53,9 @@ class LoraEnsemble:
         backbone: A Hub id, a local folder, or another ensemble's `backbone` to share it.
         members: How many to create, named `seed-<seed>` onward.
         seed: The first member's seed.
-        match: What counts as the same answer: "exact", "squad", "numeric", "json", an F1 threshold, or a
-            function.
-        precision: Of the backbone's weights: "fp32" (the default), "bf16", "int8" or "nf4".
+        match: What counts as the same answer: "exact", "squad", "numeric", "json", "semantic", an F1
+            threshold, or a function.
+        precision: Of the backbone's weights: "fp32" (the default), "bf16", "w8a8", "int8" or "nf4".
         device: Such as "cpu" or "cuda:1". Default: Accelerate's.
         **settings: Fields of `AdapterSettings`.
     """
@@ -81,7 +81,9 @@ class LoraEnsemble:
             backbone, [Member.fresh(f"seed-{seed + n}", backbone, adapter) for n in range(members)]
         )
         template = Template.for_tokenizer(backbone.tokenizer, adapter.chat)
-        self._manifest = Manifest(backbone.name, template=template, adapter=adapter)
+        self._manifest = Manifest(
+            backbone.name, template=template, adapter=adapter, adaptive=bool(adapter.preset), prune=True
+        )
 
     @classmethod
     def from_pretrained(

@@ -77,6 +77,7 @@ def answer_rows(
             tokens=p.token_probabilities,
             chosen=next(graded),
             members=[next(graded) for _ in p.drafts],
+            sentences=[(s.text, s.confidence) for s in p.sentences or () if s.confidence is not None] or None,
         )
         for p, (step, example) in zip(predictions, asked)
     ]

@@ -38,5 +38,5 @@ def publish(evaluation: Evaluation, folder: Path, *, quiet: bool = False) -> Pat
 def _shaded(row: Row) -> Shaded:
     chosen = row.chosen
     score = chosen.measures["likelihood"] if chosen.confidence is None else chosen.confidence
-    tokens = [("(no answer)", score)] if chosen.no_answer else row.tokens
+    tokens = [("(no answer)", score)] if chosen.no_answer else row.sentences or row.tokens
     return Shaded(row.prompt, tokens, [gold or "(no answer)" for gold in row.golds], chosen.right, score)

@@ -9,8 +9,8 @@ from lora_ens.data import replacing
 from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.evaluation.folder import ROWS, require_room
 
-FORMAT_VERSION = 3
-READABLE_VERSIONS = (1, 2, 3)  # each only adds keys, which have defaults
+FORMAT_VERSION = 4
+READABLE_VERSIONS = (1, 2, 3, 4)  # each only adds keys, which have defaults
 
 # How a row's answers were written: the product's default, or one of the paper's two sampling protocols.
 GREEDY, SAMPLED, TEN_SAMPLES = "greedy", "sampled", "ten samples"
@@ -47,6 +47,7 @@ class Row:
     tokens: list[tuple[str, float]]  # the chosen answer's, each with its mean probability
     chosen: Graded
     members: list[Graded]  # each member's own answer, judged by itself
+    sentences: list[tuple[str, float]] | None = None  # of a long chosen answer, each with its confidence
 
 
 @dataclass(frozen=True)
@@ -85,8 +86,6 @@ class Evaluation:
         raise LoraEnsError(f"{path} has format version {version!r}, not {FORMAT_VERSION}. Upgrade lora-ens.")
 
 
-def _row(chosen: dict, members: list[dict], tokens: list[list], **rest: Any) -> Row:
-    pairs = [(text, probability) for text, probability in tokens]
-    return Row(
-        chosen=Graded(**chosen), members=[Graded(**member) for member in members], tokens=pairs, **rest
-    )
+def _row(chosen: dict, members: list[dict], **rest: Any) -> Row:
+    pairs = {name: list(map(tuple, rest[name])) for name in ("tokens", "sentences") if rest.get(name)}
+    return Row(chosen=Graded(**chosen), members=[Graded(**member) for member in members], **rest | pairs)

@@ -12,10 +12,13 @@ from lora_ens.data import seed_for
 from lora_ens.evaluation import metrics
 from lora_ens.evaluation.metrics import Estimate
 from lora_ens.evaluation.rows import SAMPLED, TEN_SAMPLES, Evaluation, Graded, Row
-from lora_ens.inference.prediction import DISTANCE, TEXT_MEASURES
+from lora_ens.inference.prediction import DISTANCE, SEMANTIC_ENTROPY, TEXT_MEASURES
 
 FOLDS = 5
-TRUST = TEXT_MEASURES | {DISTANCE: -1}  # of the measures that come from outside `MEASURES`
+TRUST = TEXT_MEASURES | {
+    DISTANCE: -1,
+    SEMANTIC_ENTROPY: -1,
+}  # of the measures that come from outside `MEASURES`
 
 Metric = Callable[[Array, Array, Array], Array]
 

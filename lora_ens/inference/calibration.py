@@ -1,19 +1,20 @@
 """An ensemble's calibrators and threshold, applied to its predictions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import compress
+from itertools import chain, compress, cycle
 from typing import Any
 
 import numpy as np
 
 from lora_ens.confidence import Array
 from lora_ens.confidence.abstention import Score, Threshold
-from lora_ens.confidence.calibration import Calibrator, CannotCalibrate, Measured
+from lora_ens.confidence.calibration import CALIBRATED_MEASURES, Calibrator, CannotCalibrate, Measured
 from lora_ens.data import NO_ANSWER, Example, Same, is_right
 from lora_ens.inference.extractive.cues import CUES, cues
-from lora_ens.inference.prediction import ANSWER_LOGIT, ANSWERABLE, DISTANCE, Prediction
+from lora_ens.inference.free_text import fit_sentences, with_sentence_confidence
+from lora_ens.inference.prediction import ANSWER_LOGIT, ANSWERABLE, DISTANCE, SEMANTIC_ENTROPY, Prediction
 from lora_ens.inference.structured.calibration import Calibrators, fit_fields, with_field_confidence
 
 EXTRACT_MEASURES = (
@@ -74,6 +75,7 @@ class Calibration:
     # Whether there is an answer: for the ensemble, then each member. The others then assume that there is.
     answerable: list[Calibrator] = field(default_factory=list)
     fields: Calibrators = field(default_factory=list)
+    sentences: Calibrator | None = None
 
     @classmethod
     def fit(
@@ -90,7 +92,10 @@ class Calibration:
         extracts = are_extracts(list(compress(predictions, answerable)))
         measured = [_measured(p, example, extracts or judged) for p, example in zip(predictions, examples)]
         options: Any = {"usual": EXTRACT_MEASURES, "penalty": PENALTY_WITH_CUES} if extracts else {}
-        places, deciders = range(1 + len(predictions[0].drafts)), []
+        if SEMANTIC_ENTROPY in predictions[0].measures:
+            options["usual"] = (*options.get("usual", CALIBRATED_MEASURES), SEMANTIC_ENTROPY)
+        asked = min(len(p.drafts) for p in predictions)
+        places, deciders = range(1 + asked), []
         with suppress(CannotCalibrate):
             if judged:
                 deciders = [_fit_answerable([own[n] for own in measured], answerable, made) for n in places]
@@ -105,12 +110,13 @@ class Calibration:
             return Calibrator.fit(rows, right, against=DISTANCE, **options)
 
         ensemble = calibrator(0)
-        members: list[Calibrator | None] = [None] * len(predictions[0].drafts)
+        members: list[Calibrator | None] = [None] * asked
         for member in range(len(members)):
             with suppress(CannotCalibrate):
                 members[member] = calibrator(1 + member)
         fields = fit_fields(predictions, examples) if predictions[0].fields else []
-        return cls(ensemble, members, conditions, len(examples) - made, answerable=deciders, fields=fields)
+        parts: dict[str, Any] = {"fields": fields, "sentences": fit_sentences(predictions, examples, same)}
+        return cls(ensemble, members, conditions, len(examples) - made, answerable=deciders, **parts)
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> "Calibration":
@@ -122,6 +128,7 @@ class Calibration:
             "reranker": reranker and Calibrator(**reranker),
             "answerable": [Calibrator(**own) for own in saved.get("answerable", ())],
             "fields": [own and Calibrator(**own) for own in saved.get("fields", ())],
+            "sentences": saved.get("sentences") and Calibrator(**saved["sentences"]),
         }
         return cls(**saved | nested)
 
@@ -129,14 +136,20 @@ class Calibration:
         answers, calibrators = [prediction, *prediction.drafts], [self.ensemble, *self.members]
         needed = {name for own in (*calibrators, *self.answerable) if own for name in own.weights}
         measured = _measured(prediction, example, bool(needed - prediction.measures.keys()))
-        for place, (own, calibrator) in enumerate(zip(measured, calibrators)):
+        for place, (own, calibrator) in enumerate(zip(measured, _for_each(calibrators))):
             if calibrator:
                 confidence = float(calibrator([own if answers[place].is_whole else None])[0])
                 answers[place] = replace(answers[place], confidence=confidence)
-        for place, (own, calibrator) in enumerate(zip(measured, self.answerable)):
+        for place, (own, calibrator) in enumerate(zip(measured, _for_each(self.answerable))):
             judgement = {ANSWERABLE: float(calibrator([own])[0])}
             answers[place] = replace(answers[place], measures=answers[place].measures | judgement)
-        return with_field_confidence(replace(answers[0], drafts=answers[1:]), self.fields)
+        chosen = with_field_confidence(replace(answers[0], drafts=answers[1:]), self.fields)
+        return with_sentence_confidence(chosen, self.sentences)
+
+
+def _for_each[T](calibrators: list[T]) -> Iterator[T]:
+    """The ensemble's, then the members'. One that is not always asked borrows an earlier member's."""
+    return chain(calibrators[:1], cycle(calibrators[1:]))
 
 
 def scores_of(predictions: Sequence[Prediction], score: Score) -> Array:

@@ -1,65 +1,91 @@
 """Answering from fixed choices."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-from scipy.special import log_softmax, softmax
+from scipy.special import softmax
 
 from lora_ens.confidence import Array
 from lora_ens.confidence.measures import Evidence
-from lora_ens.data import grouped
 from lora_ens.data.tokenization import Tokens
 from lora_ens.data.tokenization.template import Prompt
+from lora_ens.inference.choice_trie import Search, fork_of
 from lora_ens.inference.prediction import Prediction
 from lora_ens.inference.recording import Recorder
 from lora_ens.inference.runner import Runner
-from lora_ens.inference.scoring import score_answers
+from lora_ens.inference.scoring import Scoring, score_answers
+
+# A pruned search takes several passes. Where the choices have up to so many tokens, one pass takes them all.
+PRUNED_ABOVE = 16
+EXPECTED_TOKENS = 24  # that a search reads
 
 
-def _by_branches(answers: Sequence[Tokens], scored: Sequence[Evidence]) -> Array:
-    """[choices, members] log-probabilities under constrained decoding.
+@dataclass
+class Choosing:
+    recorder: Recorder
+    choices: Sequence[str]
+    trained: bool  # members learned just these, so each is judged as under constrained decoding
+    prune: bool
 
-    Each token competes only with those that other choices have at its place, so a token that is the only
-    way on costs nothing, and a long choice is no less likely than a short one.
-    """
-    totals, forks = np.zeros((len(answers), len(scored[0].logprobs))), [(0, list(range(len(answers))))]
-    while forks:
-        depth, sharing = forks.pop()
-        branches = grouped(sharing, {n: answers[n][depth] for n in sharing}.get)
-        for branch, own in zip(
-            branches, log_softmax([scored[n].logprobs[:, depth] for n, *_ in branches], axis=0)
-        ):
-            totals[branch] += own
-            if len(branch) > 1 and depth + 1 < len(answers[branch[0]]):
-                forks.append((depth + 1, branch))
-    return totals
+    def __post_init__(self) -> None:
+        self.answers = self.recorder.encoder.answers(self.choices)
+        self.root = fork_of(self.answers, list(range(len(self.answers))))
 
+    def run(self, runner: Runner, prompts: Sequence[Prompt]) -> Iterator[dict[int, Prediction]]:
+        pruned = self.prune and self.trained and sum(len(own) - 1 for own in self.answers) > PRUNED_ABOVE
+        for searches in (self._pruned if pruned else self._exhaustive)(runner, prompts):
+            if searches:
+                yield {n: self._prediction(prompts[n], search) for n, search in searches.items()}
 
-def choose(
-    runner: Runner, recorder: Recorder, prompts: Sequence[Prompt], choices: Sequence[str], trained: bool
-) -> Iterator[dict[int, Prediction]]:
-    """Score every choice after each prompt. They share the prompt's nodes, so it has one prefill."""
-    answers, count = recorder.encoder.answers(choices), len(choices)
-    waiting: dict[int, dict[int, Evidence]] = {}
-    for evidence in score_answers(runner, [p for p in prompts for _ in choices], answers * len(prompts)):
-        for index, found in evidence.items():
-            waiting.setdefault(index // count, {})[index % count] = found
-        for index in [index for index, own in waiting.items() if len(own) == count]:
-            scored = list(map(waiting.pop(index).__getitem__, range(count)))
-            yield {index: _best(choices, answers, scored, partial(recorder.record, prompts[index]), trained)}
+    def _exhaustive(self, runner: Runner, prompts: Sequence[Prompt]) -> Iterator[dict[int, Search]]:
+        """The choices share the prompt's nodes, so it has one prefill."""
+        answers, count = self.answers, len(self.answers)
+        waiting: dict[int, list[tuple[Tokens, Evidence]]] = {}
+        for evidence in score_answers(runner, [p for p in prompts for _ in answers], answers * len(prompts)):
+            for index, found in evidence.items():
+                waiting.setdefault(index // count, []).append((answers[index % count], found))
+            done = {n: self._search(runner) for n, own in waiting.items() if len(own) == count}
+            for index, search in done.items():
+                for answer, found in waiting.pop(index):
+                    search.add(answer, found)
+            yield done
+
+    def _pruned(self, runner: Runner, prompts: Sequence[Prompt]) -> Iterator[dict[int, Search]]:
+        for batch in runner.batches(prompts, [EXPECTED_TOKENS] * len(prompts)):
+            trees = next(runner.trees(batch))
+            searches, kept = {index: self._search(runner) for index in trees}, True
+            while asked := [(n, path) for n, search in searches.items() for path in search.wanted()]:
+                known = [searches[n].known(path) for n, path in asked]
+                scoring = Scoring([prompts[n] for n, _ in asked], [path for _, path in asked], known)
+                found = scoring.on_trees(runner, [trees[n] for n, _ in asked]) if kept else None
+                kept = found is not None
+                for (index, path), evidence in zip(asked, found or scoring.afresh(runner)):
+                    searches[index].add(path, evidence)
+            yield searches
+
+    def _search(self, runner: Runner) -> Search:
+        return Search(self.answers, self.root, len(runner.members))
+
+    def _prediction(self, prompt: Prompt, search: Search) -> Prediction:
+        if self.trained:
+            logprobs = search.logprobs()
+        else:
+            logprobs = np.array([search.evidence(n).answer_logprobs for n in range(len(self.answers))])
+        return _best(
+            self.choices, self.answers, logprobs, search.evidence, partial(self.recorder.record, prompt)
+        )
 
 
 def _best(
     choices: Sequence[str],
     answers: Sequence[Tokens],
-    scored: Sequence[Evidence],
+    logprobs: Array,
+    scored: Callable[[int], Evidence],
     record: Callable[[Tokens, Evidence], Prediction],
-    trained: bool,
 ) -> Prediction:
     """Each member's probabilities are normalised over the choices, then averaged. The likeliest wins."""
-    logprobs = _by_branches(answers, scored) if trained else [evidence.answer_logprobs for evidence in scored]
     by_member = softmax(logprobs, axis=0).T
     picks, mean = by_member.argmax(axis=1), by_member.mean(axis=0)
 
@@ -70,7 +96,7 @@ def _best(
             choices=dict(zip(choices, shares.tolist())),
         )
 
-    drafts = [picked(pick, scored[pick].of_member(n), by_member[n]) for n, pick in enumerate(picks)]
+    drafts = [picked(pick, scored(pick).of_member(n), by_member[n]) for n, pick in enumerate(picks)]
     best = int(mean.argmax())
-    chosen = picked(best, replace(scored[best], votes=float(np.mean(picks == best))), mean)
+    chosen = picked(best, replace(scored(best), votes=float(np.mean(picks == best))), mean)
     return replace(chosen, drafts=drafts)

@@ -96,7 +96,7 @@ class Generation:
         scoring = Scoring(
             [prompts[n] for n, _ in entries], answers, [known.get(e.draft, []) for _, e in entries]
         )
-        scored = scoring.after_decoding(self.runner, [trees[index] for index, _ in entries])
+        scored = scoring.on_trees(self.runner, [trees[n] for n, _ in entries]) or scoring.afresh(self.runner)
 
         candidates: dict[int, list[Prediction]] = {index: [] for index in drafts}
         for (index, entry), answer, found in zip(entries, answers, scored):

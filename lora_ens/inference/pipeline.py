@@ -1,7 +1,7 @@
 """One call of `predict` or `score`, from examples to their predictions in order."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -14,9 +14,11 @@ from lora_ens.data.structure import Structure, as_schema
 from lora_ens.data.tokenization import Tokens
 from lora_ens.data.tokenization.template import Encoder, Prompt
 from lora_ens.engine import distributed
-from lora_ens.inference.choices import choose
+from lora_ens.inference.adaptive import Batches, Work, adaptively
+from lora_ens.inference.choices import Choosing
 from lora_ens.inference.embedding import Detector
 from lora_ens.inference.extractive.reading import Extraction
+from lora_ens.inference.free_text import with_free_text_measures
 from lora_ens.inference.generation import Generation
 from lora_ens.inference.prediction import DISTANCE, Prediction
 from lora_ens.inference.recording import Recorder
@@ -64,26 +66,41 @@ class Pipeline:
         ranking = partial(rank, same=same, reranker=reranker)
         if self.settings.schema is not None:
             structure = Structure(as_schema(self.settings.schema))
-        generation = Generation(self.runner, self.recorder, self.settings, ranking, extraction, structure)
-        found = self._gather("Answering", lambda _, prompts: generation.run(prompts))
-        return (
-            [replace(p, fields=fields_of(p, structure, self.encoder)) for p in found] if structure else found
-        )
+
+        def work(runner: Runner, prompts: Sequence[Prompt]) -> Batches:
+            return Generation(runner, self.recorder, self.settings, ranking, extraction, structure).run(
+                prompts
+            )
+
+        def measured(p: Prediction) -> Prediction:
+            if structure:
+                return replace(p, fields=fields_of(p, structure, self.encoder))
+            return p if extraction else with_free_text_measures(p, same, self.encoder)
+
+        return self._answer(work, measured)
 
     def choose(self, choices: Sequence[str], trained: bool) -> list[Prediction]:
-        return self._gather(
-            "Answering", lambda _, own: choose(self.runner, self.recorder, own, choices, trained)
-        )
+        return self._answer(Choosing(self.recorder, choices, trained, bool(self.settings.prune)).run)
+
+    def _answer(
+        self, work: Work, finish: Callable[[Prediction], Prediction] = lambda p: p
+    ) -> list[Prediction]:
+        run = partial(adaptively, work) if self.settings.adaptive else work
+
+        def finished(_: list[int], prompts: list[Prompt]) -> Batches:
+            return ({n: finish(p) for n, p in batch.items()} for batch in run(self.runner, prompts))
+
+        return self._gather("Answering", finished)
 
     def score(self, answers: Sequence[Tokens]) -> list[Prediction]:
-        def work(indices: list[int], prompts: list[Prompt]) -> Iterator[dict[int, Prediction]]:
+        def work(indices: list[int], prompts: list[Prompt]) -> Batches:
             own = [answers[index] for index in indices]
             for batch in score_answers(self.runner, prompts, own):
                 yield {n: self.recorder.record(prompts[n], own[n], found) for n, found in batch.items()}
 
         return self._gather("Scoring", work)
 
-    def _gather(self, label: str, work: Callable[..., Iterator[dict[int, Prediction]]]) -> list[Prediction]:
+    def _gather(self, label: str, work: Callable[..., Batches]) -> list[Prediction]:
         """Each process takes a run of the sorted prompts, to keep contexts together. All get all results."""
         prompts, (process, count) = self.prompts, distributed.place()
         order = sorted(range(len(prompts)), key=prompts.__getitem__)

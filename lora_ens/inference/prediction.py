@@ -11,6 +11,7 @@ from lora_ens.confidence.measures import Evidence, measure_all
 from lora_ens.inference.extractive.passage import echo, support
 
 TEXT_MEASURES = {"support": 1, "echo": -1, "length": -1}  # each with its `Measure.trust`
+SEMANTIC_ENTROPY = "semantic_entropy"  # only under match="semantic"
 # Only an ensemble that has learned them gives these measures.
 DISTANCE = "distance"  # of the input from the training data
 ANSWER_LOGIT, ANSWERABLE = "answer_logit", "answerable"  # that there is an answer: raw, and calibrated
@@ -22,6 +23,15 @@ class Field:
 
     value: Any
     confidence: float | None  # that this is right, a missing value too
+    measures: dict[str, float] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Sentence:
+    """One sentence of a long answer, with the space after it."""
+
+    text: str
+    confidence: float | None  # that a right answer says so too
     measures: dict[str, float] = field(repr=False)
 
 
@@ -49,6 +59,7 @@ class Prediction:
             and measures are those of the best answer that was found. None if not learned.
         span: The start and end of the answer in the context, where answers come from contexts.
         fields: Where answers are JSON objects, each field by name.
+        sentences: Those of a free answer, if it has several.
     """
 
     answer: str
@@ -69,6 +80,7 @@ class Prediction:
     no_answer: bool | None = None
     span: tuple[int, int] | None = None
     fields: dict[str, Field] | None = field(repr=False, default=None)
+    sentences: list[Sentence] | None = field(repr=False, default=None)
 
     @classmethod
     def from_evidence(
@@ -94,6 +106,7 @@ class Prediction:
             "drafts": [draft.as_dict() for draft in self.drafts],
             "candidates": [own.as_dict() for own in self.candidates],
             "fields": None if self.fields is None else {name: vars(own) for name, own in self.fields.items()},
+            "sentences": self.sentences and list(map(vars, self.sentences)),
         }
 
     @classmethod
@@ -104,6 +117,7 @@ class Prediction:
             "drafts": [cls.from_dict(draft) for draft in record["drafts"]],
             "candidates": [cls.from_dict(own) for own in record["candidates"]],
             "fields": record.get("fields") and {name: Field(**own) for name, own in record["fields"].items()},
+            "sentences": record.get("sentences") and [Sentence(**own) for own in record["sentences"]],
             **{name: record.get(name) and tuple(record[name]) for name in ("excerpt", "span")},
         }
         return cls(**record | nested)
@@ -123,6 +137,8 @@ class Prediction:
             and {
                 name: {"value": own.value, "confidence": own.confidence} for name, own in self.fields.items()
             },
+            "sentences": self.sentences
+            and [{"text": own.text, "confidence": own.confidence} for own in self.sentences],
         }
 
     @property

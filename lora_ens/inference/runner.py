@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
+from copy import copy
 
 from lora_ens.data.tokenization.template import Prompt
 from lora_ens.engine.backbone import Backbone
@@ -23,7 +24,14 @@ class Runner:
         self.limit = batch_tokens or backbone.attention.batch_tokens
         self.aim = self.limit  # the tokens that batches are planned for
         self.contexts = PrefixCache(backbone)
-        self.cache = backbone.attention.cache(backbone.cache_shape, self.limit)
+        self.cache = backbone.attention.cache(backbone.cache_shape, self.limit, backbone.dtype)
+
+    def with_first(self, members: int) -> "Runner":
+        """A runner for the first members, to take turns with this one. This one borrows its contexts."""
+        first = copy(self)
+        first.members, first.contexts = self.members[:members], PrefixCache(self.backbone)
+        self.contexts.lender = first.contexts
+        return first
 
     def aim_for(self, answer_tokens: float) -> None:
         """Plan batches for answers that take so many tokens with their prompts."""

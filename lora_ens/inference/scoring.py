@@ -1,6 +1,7 @@
 """Every member's score of each token of some answers."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import chain, islice
 
 import numpy as np
@@ -16,6 +17,16 @@ from lora_ens.engine.tree import Tree
 from lora_ens.inference.runner import Runner
 
 Nodes = list[list[list[int]]]  # [answer][member][token]
+
+
+def evidence_of(scores: Sequence[head.TokenScore]) -> Evidence:
+    values = np.array(scores).T
+    members = len(values) // 2 - 1
+    return Evidence(values[:members], values[members:-2], values[-2], values[-1])
+
+
+def token_scores(own: Evidence) -> list[head.TokenScore]:
+    return np.vstack([own.logprobs, own.entropies, own.total_entropy, own.cross_entropy]).T.tolist()
 
 
 class Scoring:
@@ -45,21 +56,27 @@ class Scoring:
                         self.firsts.append((number, depth))
                     self.targets.append((unknown.setdefault(place, len(unknown)), token))
 
-    def after_decoding(self, runner: Runner, trees: Sequence[Tree]) -> list[Evidence]:
-        """On the trees that decoded the answers, if they hold every member and have room."""
+    def on_trees(self, runner: Runner, trees: Sequence[Tree]) -> list[Evidence] | None:
+        """On trees that have read the prompts, if they hold every member and have room."""
         nodes = self.add_to(trees)
-        if len(trees[0].tries) == len(runner.members) and runner.fits(set(trees)):
-            runner.forward(dict.fromkeys(trees))
-            return self.evidence(runner.backbone, self.states(trees, nodes))
+        if len(trees[0].tries) < len(runner.members) or not runner.fits(set(trees)):
+            return None
+        runner.forward(dict.fromkeys(trees))
+        return self.evidence(runner.backbone, self.states(trees, nodes))
+
+    def afresh(self, runner: Runner) -> list[Evidence]:
+        """This overwrites the cache of any earlier trees."""
         evidence = dict(chain(*map(dict.items, score_answers(runner, self.prompts, self.answers))))
-        return [evidence[index] for index in range(len(trees))]
+        return [evidence[index] for index in range(len(self.prompts))]
 
     def add_to(self, trees: Sequence[Tree]) -> Nodes:
         """Each answer to its tree. What a member has already read or written adds nothing."""
-        return [
-            [trie.add_answer(prompt.adapted, answer) for trie in tree.tries.values()]
-            for tree, prompt, answer in zip(trees, self.prompts, self.answers)
-        ]
+
+        @cache
+        def add(tree: Tree, prompt: Tokens, read: Tokens) -> list[list[int]]:
+            return [trie.add(prompt + read, len(read) + 1) for trie in tree.tries.values()]
+
+        return [add(tree, p.adapted, own[:-1]) for tree, p, own in zip(trees, self.prompts, self.answers)]
 
     def states(self, trees: Sequence[Tree], nodes: Nodes) -> list[list[Tensor]]:
         """[place][member], once the trees have been read."""
@@ -71,12 +88,10 @@ class Scoring:
     def evidence(self, backbone: Backbone, *groups: list[list[Tensor]]) -> list[Evidence]:
         """From the states of each group of members."""
         found = iter(self._scores(backbone, groups) if self.targets else ())
-        result = []
-        for answer, known in zip(self.answers, self.known):
-            values = np.array([*known, *islice(found, len(answer) - len(known))]).T
-            members = len(values) // 2 - 1
-            result.append(Evidence(values[:members], values[members:-2], values[-2], values[-1]))
-        return result
+        return [
+            evidence_of([*known, *islice(found, len(answer) - len(known))])
+            for answer, known in zip(self.answers, self.known)
+        ]
 
     def _scores(self, backbone: Backbone, groups: Sequence[list[list[Tensor]]]) -> list[head.TokenScore]:
         rows = [state for place in zip(*groups) for group in place for state in group]

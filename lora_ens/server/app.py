@@ -24,7 +24,10 @@ from lora_ens.server.models import Load, Models
 from lora_ens.server.schema import Answer, Health, Reply, Request, Rows, Served
 
 _BEARER = Depends(HTTPBearer(auto_error=False))
-_OF_A_LABEL: dict[str, Any] = {"cut_off": False, **dict.fromkeys(["excerpt", "no_answer", "span", "fields"])}
+_OF_A_LABEL: dict[str, Any] = {
+    "cut_off": False,
+    **dict.fromkeys(["excerpt", "no_answer", "span", "fields", "sentences"]),
+}
 
 
 def _described(models: Models, name: str) -> Served:

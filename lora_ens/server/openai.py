@@ -21,7 +21,7 @@ from lora_ens.server.openai_schema import ChatRequest, CompletionRequest, Shared
 from lora_ens.settings import as_list
 
 PREFIX = "/v1"
-EXTRA = ("confidence", "abstain", "novelty", "unfamiliar", "no_answer", "fields")
+EXTRA = ("confidence", "abstain", "novelty", "unfamiliar", "no_answer", "fields", "sentences")
 Json = dict[str, Any]
 
 
@@ -48,7 +48,12 @@ class Written(NamedTuple):
             (len(own) for own, _ in tokens), initial=len(text) - sum(len(own) for own, _ in tokens)
         )
         # Confidence was that of the whole answer.
-        extra |= {"confidence": None, "abstain": extra["unfamiliar"] or None, "fields": None}
+        extra |= {
+            "confidence": None,
+            "abstain": extra["unfamiliar"] or None,
+            "fields": None,
+            "sentences": None,
+        }
         return cls(
             text[:end],
             [own for own, start in zip(tokens, starts) if start < end],

@@ -55,6 +55,7 @@ class Answer(BaseModel):
     fields: dict[str, dict[str, Any]] | None = Field(
         description="Of a JSON answer: each value and confidence."
     )
+    sentences: list[dict[str, Any]] | None = Field(description="Of a long answer: each text and confidence.")
     samples: list[Label | list[Label]] = Field(description="Each member's own answer.")
 
 

@@ -66,6 +66,12 @@ class Chat:
         asked = self._text([Turn(USER, "a")])
         return " " * self._text([Turn(USER, "a"), Turn(ASSISTANT, SLOT)]).startswith(f"{asked} {SLOT}")
 
+    def assistant_marker(self) -> Tokens:
+        """The tokens that end every prompt, from the last special one on."""
+        text = self._text([Turn(USER, SLOT)]).rpartition(SLOT)[2]
+        openings = list(self._special.finditer(text))
+        return self._encoded(text[openings[-1].start() :]) if openings else ()
+
     def user_marker(self) -> Tokens:
         """The tokens that open each of the user's turns. Empty if they depend on what comes before."""
         if not self.templated:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from lora_ens.data.chat import USER, Turn
 from lora_ens.data.example import Example
-from lora_ens.data.tokenization import Tokens
+from lora_ens.data.tokenization import Tokens, common_start
 from lora_ens.data.tokenization.chat import SLOT, Chat, rendered
 from lora_ens.data.tokenization.excerpt import LongContext
 from lora_ens.data.tokenization.pieces import Pieces, adds_space
@@ -176,6 +176,13 @@ class Encoder:
         marker = self.marker if example.context or self.invocation else self._first(template.marker)
         asked = self._tokens(template.space + example.prompt + template.after_prompt, template.special)
         return marker + asked + self._closing
+
+    def answer_marker(self) -> Tokens:
+        """The tokens that end every prompt, whatever its text ends in. Empty if there are none."""
+        if self.template.chat or self.template.closing:
+            return self._chat.assistant_marker()
+        endings = [self.question(Example(text))[::-1] for text in ("a", "a?", "a \n")]
+        return endings[0][: common_start(*endings)][::-1]
 
     def _verbatim(self, example: Example) -> Tokens:
         tokens = self._pieces.first(example.context + example.prompt, special=True)

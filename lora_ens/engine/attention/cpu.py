@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lora_ens.engine.attention.chunked import ChunkedLayout, are_long
-from lora_ens.engine.attention.interface import Backend, Cache, Layout, Starts
-from lora_ens.engine.attention.kv_cache import KVCache
+from lora_ens.engine.attention.interface import Backend, Layout, Starts
+from lora_ens.engine.attention.kv_cache import KVCache, slots_of
 from lora_ens.engine.attention.sparse import SparseLayout
 from lora_ens.engine.tree import Tree
 
@@ -25,20 +24,14 @@ class CpuBackend(Backend):
     def layout(self, trees: Sequence[Tree], starts: Starts) -> Layout:
         return CpuLayout(trees, starts, self.softcap)
 
-    def cache(self, shape: tuple[int, int, int], limit: int) -> Cache:
-        return KVCache(shape, limit)
+    def cache(self, shape: tuple[int, int, int], limit: int, dtype: torch.dtype) -> KVCache:
+        return KVCache(shape, limit, self.device, torch.float32)
 
 
 class CpuLayout:
     def __init__(self, trees: Sequence[Tree], starts: Starts, softcap: float | None) -> None:
-        self.kv_cache = trees[0].kv_cache
+        self.kv_cache, self.slots = trees[0].kv_cache, torch.from_numpy(slots_of(trees, starts))
         self.contexts = [(tree, starts[tree.tries[0]]) for tree in trees if tree.is_context]
-        slots = np.arange(sum(tree.pending for tree in trees))
-        for trie, start in starts.items():
-            if self.kv_cache is None:  # it is read once, so the pass's own keys are all there are
-                trie.addresses = list(range(start, start + len(trie.tokens)))
-            slots[start : start + len(trie.pending)] = trie.addresses[trie.cached :]
-        self.slots = torch.from_numpy(slots)
         along_paths = PATH_COST * sum(trie.depth(node) + 1 for trie in starts for node in trie.pending)
         sparse = along_paths < sum(map(_block_cost, trees)) and not (softcap or are_long(trees))
         self.layout = SparseLayout(trees, starts) if sparse else ChunkedLayout(trees, starts, softcap)

@@ -3,7 +3,7 @@
 The backbone sees one flat run of tokens with no padding. Only a layout regroups them by tree.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lora_ens.engine.attention.kv_cache import KVCache
 from lora_ens.engine.tree import Tree, Trie
 
 Starts = Mapping[Trie, int]  # each trie's first pending node among the flat tokens of a pass
@@ -21,13 +22,6 @@ class Layout(Protocol):
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """[tokens, heads, size] each -> the same for the output."""
-
-
-class Cache:
-    """Keys and values between passes. This one leaves them with each tree."""
-
-    def place(self, trees: Collection[Tree]) -> None:
-        """Make room for the pending nodes."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +38,8 @@ class Backend:
     def layout(self, trees: Sequence[Tree], starts: Starts) -> Layout:
         raise NotImplementedError
 
-    def cache(self, shape: tuple[int, int, int], limit: int) -> Cache:
-        return Cache()
+    def cache(self, shape: tuple[int, int, int], limit: int, dtype: torch.dtype) -> KVCache:
+        raise NotImplementedError
 
 
 def tree_attention(

@@ -1,31 +1,37 @@
-"""The CPU's KV cache: one block of memory that serves batch after batch, with a slot for each node.
+"""The KV cache: one block of memory that serves batch after batch, with a slot for each node.
 
 Left to the allocator, caches of ever different sizes fragment the heap to about twice their total.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from lora_ens.engine.attention.interface import Cache
-from lora_ens.engine.tree import Tree
+from lora_ens.engine.tree import Tree, Trie
 
 FIRST_SLOTS = 4096  # those that are never touched take no memory
 
 
-class KVCache(Cache):
-    def __init__(self, shape: tuple[int, int, int], limit: int) -> None:
-        self.shape, self.limit = shape, limit
+class KVCache:
+    def __init__(
+        self, shape: tuple[int, int, int], limit: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.shape, self.limit, self.device, self.dtype = shape, limit, device, dtype
         self.touched = 0  # slots
         self._block = self._empty(0)
 
     def place(self, trees: Collection[Tree]) -> None:
         """Give their pending nodes the lowest free slots. Any other tree's cache may be overwritten."""
+        self._place(trees, [], 0)
+
+    def _place(self, trees: Collection[Tree], kept: list[int], more: int) -> Iterator[int]:
+        """Leave the `kept` slots alone too, and return so many `more` free ones."""
         tries = [trie for tree in trees for trie in tree.tries.values()]
-        taken = [address for trie in tries for address in trie.addresses]
-        needed = len(taken) + sum(len(trie.pending) for trie in tries)
+        taken = kept + [address for trie in tries for address in trie.addresses]
+        needed = len(taken) + sum(len(trie.pending) for trie in tries) + more
         if needed > self._block.shape[2]:
             # The limit is passed only when a batch cannot be made smaller.
             slots = min(self.limit, max(FIRST_SLOTS, 2 * needed)) if needed <= self.limit else needed * 9 // 8
@@ -37,8 +43,21 @@ class KVCache(Cache):
             trie.addresses += islice(free, len(trie.pending))
         for tree in trees:
             tree.kv_cache = self._block
+        return free
 
     def _empty(self, slots: int) -> torch.Tensor:
         """[layers, keys and values, slots, heads, size], with each head's slots side by side."""
         layers, heads, size = self.shape
-        return torch.empty(layers, 2, heads, slots, size, dtype=torch.float32).transpose(2, 3)
+        return torch.empty(layers, 2, heads, slots, size, device=self.device, dtype=self.dtype).transpose(
+            2, 3
+        )
+
+
+def slots_of(trees: Sequence[Tree], starts: Mapping[Trie, int]) -> NDArray[np.int64]:
+    """For each token of a pass. Trees with no cache are read once, so the pass holds all their keys."""
+    slots = np.arange(sum(tree.pending for tree in trees))
+    for trie, start in starts.items():
+        if trees[0].kv_cache is None:
+            trie.addresses = list(range(start, start + len(trie.tokens)))
+        slots[start : start + len(trie.pending)] = trie.addresses[trie.cached :]
+    return slots

@@ -1,14 +1,12 @@
-"""How a frozen weight is held at each precision.
-
-Activations are never quantised as in LLM.int8, which would make an answer depend on the prompts beside it.
-"""
+"""How a frozen weight is held at each precision."""
 
 import mmap
 
 import torch
 from torch import Tensor
 
-from lora_ens.engine.matmul import Weight, packed, uses_onednn
+from lora_ens.engine.int8 import Int8Weight
+from lora_ens.engine.matmul import FloatWeight, Weight, packed, uses_onednn
 from lora_ens.errors import LoraEnsError
 from lora_ens.settings import Precision
 
@@ -28,11 +26,13 @@ def pack_weight(weight: Tensor, precision: Precision, arithmetic: torch.dtype) -
     shape = weight.shape
     if precision == "fp32":
         return _ready(weight.to(arithmetic))
+    if precision == "w8a8":
+        return Int8Weight(weight)
     if precision == "bf16":
         rounded = weight.to(torch.bfloat16, memory_format=torch.contiguous_format, copy=True)
         if multiplies_in_bf16(precision, weight.device):
             return _ready(rounded)
-        return Weight(shape, lambda: rounded.to(arithmetic))
+        return FloatWeight(shape, lambda: rounded.to(arithmetic))
     try:
         from bitsandbytes import functional
     except ImportError as error:
@@ -42,9 +42,9 @@ def pack_weight(weight: Tensor, precision: Precision, arithmetic: torch.dtype) -
     if precision == "int8":
         codes, scales, _ = functional.int8_vectorwise_quant(weight.contiguous().half())
         steps = (scales[:, None] / 127).to(arithmetic)
-        return Weight(shape, lambda: codes * steps)
+        return FloatWeight(shape, lambda: codes * steps)
     codes, state = functional.quantize_4bit(weight.contiguous().float(), quant_type="nf4")
-    return Weight(shape, lambda: functional.dequantize_4bit(codes, state).to(arithmetic))
+    return FloatWeight(shape, lambda: functional.dequantize_4bit(codes, state).to(arithmetic))
 
 
 def _ready(weight: Tensor) -> Weight:
@@ -52,7 +52,7 @@ def _ready(weight: Tensor) -> Weight:
         weight = packed(_contiguous(weight))
     else:
         weight = weight.clone(memory_format=torch.contiguous_format)
-    return Weight(weight.shape, lambda: weight)
+    return FloatWeight(weight.shape, lambda: weight)
 
 
 def _contiguous(weight: Tensor) -> Tensor:

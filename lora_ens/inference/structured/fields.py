@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from lora_ens.data.structure import Record, Structure, by_name, canonical, parsed
 from lora_ens.data.tokenization.template import Encoder
+from lora_ens.inference.parts import part_measures
 from lora_ens.inference.prediction import Field, Prediction
 
 _ABSENT = object()
@@ -49,19 +48,11 @@ def fields_of(p: Prediction, structure: Structure, encoder: Encoder) -> dict[str
     """Every field that is known or given. One that the answer lacks has the value None."""
     record = None if p.cut_off else parsed(p.answer)
     values, drafts = by_name(record), [by_name(parsed(own.answer)) for own in p.drafts]
-    ends = np.array([len(encoder.text(tuple(p.token_ids[: n + 1]))) for n in range(len(p.token_ids))])
-    places, logs = dict(_places(p.answer)) if record else {}, p.token_measures["token_log_likelihood"]
+    places, measure = dict(_places(p.answer)) if record else {}, part_measures(p, encoder)
     found = {}
     for name in dict.fromkeys([*structure.fields, *values]):
         # The token after a value is what ends it. A field could have been left out at any token.
-        start, end = places[name] if name in values else (0, len(p.answer))
-        own = slice(ends.searchsorted(start, "right"), ends.searchsorted(end) + 2)
-        measures = {
-            "votes": sum(draft.get(name) == values.get(name) for draft in drafts) / len(drafts),
-            "likelihood": float(np.exp(logs[own].sum())),
-            "log_likelihood": float(logs[own].sum()),
-            "peak_entropy": float(p.token_measures["entropy"][own].max()),
-            "answer_likelihood": p.likelihood,
-        }
+        measures = measure(places[name] if name in values else (0, len(p.answer)), 1)
+        measures["votes"] = sum(draft.get(name) == values.get(name) for draft in drafts) / len(drafts)
         found[name] = Field(values.get(name), None, {} if record is None else measures)
     return found
