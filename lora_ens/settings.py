@@ -94,7 +94,7 @@ class AdapterSettings(Settings):
         chat: Wrap each example in the tokenizer's chat template, if it has one.
         half: Round the trained weights to float16, before calibration. Halves the size on disk.
         first_block: Adapt only the blocks from this one on, counting from 0. Default: all of them.
-        preset: fast changes two defaults: only the upper blocks are adapted, and the precision is bf16.
+        preset: fast adapts only the upper blocks, asks members adaptively, and lowers the precision.
     """
 
     rank: int = 8
@@ -118,10 +118,6 @@ class AdapterSettings(Settings):
             self._one_of(name, (True, False))
         if isinstance(self.target_modules, str):
             raise LoraEnsError(f"target_modules must be a list, such as [{self.target_modules!r}].")
-
-    @property
-    def default_precision(self) -> Precision:
-        return "bf16" if self.preset else "fp32"
 
     def adapted_blocks(self, blocks: int) -> range:
         if self.first_block is None:

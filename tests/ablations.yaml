@@ -2,7 +2,7 @@
 ablations:
   oneDNN: {replace: engine.matmul.ONEDNN, by: false, workload: &short "Short prompts, answer and score"}
   the last MLP at wanted tokens only:
-    {replace: engine.backbone.WantedOnly, by: same, workload: &squad "SQuAD, answer and score", ensemble: ordinary}
+    {replace: engine.backbone.WantedOnly, by: same, workload: &squad "SQuAD, answer and score", ensemble: default-ordinary}
   speculative drafts: {replace: inference.decoding.CHEAP_ROWS, by: 0, workload: *squad, ensemble: fast}
   scoring while decoding:
     {replace: inference.decoding.SCORE_WHILE_ALIKE, by: false, workload: &many "Many short prompts, few members"}

@@ -30,6 +30,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         commands.add_parser(name, help=summary, add_help=False)
     name = parser.parse_args(arguments[:1] or ["--help"]).command
 
+    if name == "ask" and argv is None:  # the process is then ours alone
+        from lora_ens.cli.startup import load_less
+
+        load_less()
     from lora_ens.cli.arguments import run
 
     run(import_module(f"lora_ens.cli.{name}").main, f"lora-ens {name}", arguments[1:])

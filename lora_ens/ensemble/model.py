@@ -21,6 +21,7 @@ from lora_ens.data.tokenization.template import Template
 from lora_ens.engine import distributed
 from lora_ens.engine.backbone import Backbone, load_backbone
 from lora_ens.engine.distributed import Device
+from lora_ens.engine.loading.precision import fastest_precision
 from lora_ens.engine.member import Member
 from lora_ens.ensemble import answering, calibrating, classes, conditions, fitting, loading, storage
 from lora_ens.ensemble.calling import Call
@@ -76,7 +77,8 @@ class LoraEnsemble:
         adapter = AdapterSettings().updated(**settings)
         matcher(match)
         self.match = match
-        backbone = load_backbone(backbone, precision, adapter.default_precision, None, device)
+        usual = fastest_precision(distributed.device_for(device)) if adapter.preset else "fp32"
+        backbone = load_backbone(backbone, precision, usual, None, device)
         self._roster = Roster(
             backbone, [Member.fresh(f"seed-{seed + n}", backbone, adapter) for n in range(members)]
         )

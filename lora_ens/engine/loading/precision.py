@@ -5,7 +5,7 @@ import mmap
 import torch
 from torch import Tensor
 
-from lora_ens.engine.int8 import Int8Weight
+from lora_ens.engine.int8 import Int8Weight, has_int8_matmul
 from lora_ens.engine.matmul import FloatWeight, Weight, packed, uses_onednn
 from lora_ens.errors import LoraEnsError
 from lora_ens.settings import Precision
@@ -19,6 +19,10 @@ def has_bf16_matmul() -> bool:
 def multiplies_in_bf16(precision: Precision, device: torch.device) -> bool:
     """Whether a CPU multiplies such weights in bf16."""
     return precision == "bf16" and uses_onednn(device, torch.bfloat16) and has_bf16_matmul()
+
+
+def fastest_precision(device: torch.device) -> Precision:
+    return "w8a8" if has_int8_matmul(device) else "bf16"
 
 
 def pack_weight(weight: Tensor, precision: Precision, arithmetic: torch.dtype) -> Weight:

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from joblib.externals.loky import ProcessPoolExecutor
 
-from benchmarks.speed import contenders
+from benchmarks.speed import contenders, llama_cpp
 from benchmarks.speed.contenders import Timing
 from benchmarks.speed.workloads import Workload, workloads
 from lora_ens.errors import DataUnavailable
@@ -21,9 +21,17 @@ logger = logging.getLogger("lora_ens.recipes")
 
 Jobs = dict[str, list[Callable[[], Timing]]]  # by contender: one job a batch size
 
-LOOP, MIXED, COPIED, MERGED = "PEFT loop", "PEFT mixed batches", "PEFT aLoRA, copied cache", "Merged models"
+UNTUNED, LOOP, FAST_LOOP = "PEFT loop, plain", "PEFT loop, tuned", "PEFT loop, tuned, at fast's precision"
+MIXED, MERGED, COPIED = "PEFT mixed batches", "Merged models", "PEFT aLoRA, copied cache"
+FAST_COPIED = "PEFT aLoRA, at fast's precision"
 OURS, ORDINARY, FAST = "lora-ens", "lora-ens, ordinary LoRA", "lora-ens, fast"
-PLAIN, ONE = "One plain model", "lora-ens, one member"
+PLAIN, LLAMA, ONE = "One plain model", "One model in llama.cpp", "lora-ens, one member"
+EVERY_ROUND = (LOOP, OURS, FAST_LOOP, FAST)
+RIVALS = {  # those that have the same precision and, for ordinary LoRA, the same adapters
+    OURS: (LOOP, MIXED, MERGED, COPIED),
+    ORDINARY: (LOOP, MIXED, MERGED),
+    FAST: (FAST_LOOP, FAST_COPIED),
+}
 
 
 @dataclass(frozen=True)
@@ -34,19 +42,23 @@ class SpeedRun(Settings):
         data: A folder of SQuAD's files. Default: the Hub.
         backbone: A Hub id or a local folder.
         members: The ensemble's size.
-        examples: SQuAD examples to train on and to answer. Short prompts use half as many.
-        rounds: How often to time each contender, in turns. The median is reported.
+        examples: How many to train on and to answer.
+        rounds: How often to time the tuned loops and lora-ens, in turns. The median is reported.
         tasks: squad for passages, arithmetic for short prompts, shapes for unusual sizes.
         batch_sizes: The peers answer at each. The fastest gives their time, and the first their memory.
+        only: Words of the workloads' names. Default: every workload.
+        keep: A folder in which to keep the trained ensembles for another run with these settings.
     """
 
     data: str | None = None
     backbone: str = DEFAULT_BACKBONE
     members: int = 10
-    examples: int = 96
+    examples: int = 48
     rounds: int = 1
     tasks: tuple[str, ...] = ("squad", "arithmetic")
     batch_sizes: tuple[int, ...] = (8, 32)
+    only: list[str] | None = None
+    keep: str | None = None
 
     def __post_init__(self) -> None:
         self._number("examples", 2, whole=True)
@@ -64,9 +76,9 @@ def _jobs(run: SpeedRun, work: Workload, folder: Path) -> Jobs:
     several = not work.training and len(work.calls[0]) > min(run.batch_sizes)
     usual, contexts = bool(work.lessons), work.has_contexts
 
-    def peft(way: str, kind: str = "ordinary") -> list[Callable[[], Timing]]:
+    def peft(way: str, kind: str = "default-ordinary", tuned: bool = True) -> list[Callable[[], Timing]]:
         sizes = run.batch_sizes if several else run.batch_sizes[:1]
-        return [partial(contenders.peft, way, folder / kind, work, size) for size in sizes]
+        return [partial(contenders.peft, way, folder / kind, work, tuned, size) for size in sizes]
 
     def ours(kind: str) -> list[Callable[[], Timing]]:
         return [partial(contenders.ours, folder / kind, work)]
@@ -74,10 +86,13 @@ def _jobs(run: SpeedRun, work: Workload, folder: Path) -> Jobs:
     entries = {
         LOOP: (True, peft("PeftMember")),
         OURS: (True, ours("default")),
+        FAST_LOOP: (True, peft("PeftMember", "fast-ordinary")),
+        FAST: (True, ours("fast")),
+        UNTUNED: (True, peft("PeftMember", tuned=False)),
         COPIED: (contexts, peft("CopiedCache", "default")),
-        ORDINARY: (usual and contexts and not work.training, ours("ordinary")),
+        FAST_COPIED: (usual and contexts, peft("CopiedCache", "fast")),
+        ORDINARY: (usual and contexts and not work.training, ours("default-ordinary")),
         MERGED: (not work.training and (usual or not contexts), peft("Merged")),
-        FAST: (usual and contexts, ours("fast")),
         MIXED: (usual and not work.training, peft("MixedBatches")),
         ONE: (usual, ours("one")),
     }
@@ -85,45 +100,66 @@ def _jobs(run: SpeedRun, work: Workload, folder: Path) -> Jobs:
 
 
 def _race(run: SpeedRun, work: Workload, folder: Path) -> dict[str, Timing]:
+    """After the first round, a peer keeps to the batch size that was its fastest."""
     logger.info("Timing: %s.", work.label)
-    jobs = _jobs(run, work, folder)
-    rounds = [
-        {name: list(map(in_fresh_process, own)) for name, own in jobs.items()} for _ in range(run.rounds)
-    ]
-    timings = {
-        name: rounds[0][name][0]._replace(
-            seconds=median(min(timing.seconds for timing in own[name]) for own in rounds),
-            megabytes=median(own[name][0].megabytes for own in rounds),
-        )
-        for name in jobs
-    }
+    timings, seconds, again = {}, {}, {}
+    for name, jobs in _jobs(run, work, folder).items():
+        found = list(map(in_fresh_process, jobs))
+        best = min(range(len(jobs)), key=[own.seconds for own in found].__getitem__)
+        timings[name], seconds[name], again[name] = found[0], [found[best].seconds], jobs[best]
+    for name in EVERY_ROUND * (run.rounds - 1):
+        seconds[name].append(in_fresh_process(again[name]).seconds)
+    timings = {name: own._replace(seconds=median(seconds[name])) for name, own in timings.items()}
     if merged := timings.get(MERGED):
         timings[PLAIN] = merged._replace(seconds=merged.seconds / work.members)
+    if (
+        (tokens := timings[OURS].answer_tokens)
+        and work.backbone == DEFAULT_BACKBONE
+        and llama_cpp.is_installed()
+    ):
+        timings[LLAMA] = in_fresh_process(
+            partial(contenders.llama, folder, work, list(run.batch_sizes), tokens)
+        )
     return timings
 
 
 def _table(work: Workload, timings: dict[str, Timing], rate: float) -> Table:
-    loop = timings[LOOP]
-
     def row(name: str, own: Timing) -> list[Cell]:
-        # Ordinary LoRA meets the peers that run the same adapters.
-        peers = [LOOP, MIXED, MERGED] if name == ORDINARY else [LOOP, MIXED, MERGED, COPIED]
-        fastest = min(timings[peer].seconds for peer in peers if peer in timings)
+        def over(*peers: str) -> str:
+            times = [timings[peer].seconds for peer in peers if peer in timings]
+            return f"{min(times) / own.seconds:.1f}x" if name in RIVALS else ""
+
+        rivals = RIVALS.get(name, ())
         return [
             name,
             f"{own.seconds:.1f} s",
-            "" if name in (PLAIN, ONE) else f"{loop.seconds / own.seconds:.1f}x",
-            f"{fastest / own.seconds:.1f}x" if name in (OURS, ORDINARY, FAST) else "",
+            *(over(*rivals[:1]), over(*rivals), over(UNTUNED)),
             f"{own.operations / own.seconds / rate:.0%}" if own.operations and name != FAST else "",
-            f"{own.megabytes:,.0f} MB ({own.megabytes / loop.megabytes:.2f}x)",
+            f"{own.megabytes:,.0f} MB ({own.megabytes / timings[UNTUNED].megabytes:.2f}x)"
+            * bool(own.megabytes),
             f"{own.answer_tokens:.1f}" if own.answer_tokens else "",
         ]
 
-    order = (LOOP, MIXED, MERGED, COPIED, ORDINARY, OURS, FAST, PLAIN, ONE)
+    order = (
+        UNTUNED,
+        LOOP,
+        MIXED,
+        MERGED,
+        COPIED,
+        ORDINARY,
+        OURS,
+        FAST_LOOP,
+        FAST_COPIED,
+        FAST,
+        PLAIN,
+        LLAMA,
+        ONE,
+    )
+    ratios = ["over the tuned loop", "over the fastest peer", "over the plain loop"]
     return Table(
         f"{work.label}: {work.size:,} examples, {work.members} members",
         "",
-        ["contender", "time", "over the loop", "over the fastest peer", "of the rate", "memory", "tokens"],
+        ["contender", "time", *ratios, "of the rate", "memory", "tokens"],
         [row(name, timings[name]) for name in order if name in timings],
     )
 
@@ -153,7 +189,8 @@ def measure(run: SpeedRun) -> Iterator[Table]:
             continue
         with TemporaryDirectory() as scratch:
             for work in works:
-                folder = Path(scratch, work.ensembles)
-                if not folder.exists():
+                if run.only and not any(word in work.label for word in run.only):
+                    continue
+                if not (folder := Path(run.keep or scratch, work.ensembles)).exists():
                     in_fresh_process(partial(_prepare, work, folder))
                 yield _table(work, _race(run, work, folder), max(rates))

@@ -6,9 +6,12 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from timeit import repeat
 from typing import TYPE_CHECKING, NamedTuple
 
+from benchmarks import manifest_of
+from benchmarks.speed import llama_cpp
 from benchmarks.speed.workloads import AS_THE_PEERS, Workload
 from lora_ens.data import Example
 from lora_ens.settings import TrainSettings
@@ -62,14 +65,18 @@ def ours(folder: Path, work: Workload) -> Timing:
     return Timing(seconds, peak, _mean(lengths), needed)
 
 
-def peft(way: str, folder: Path, work: Workload, batch_size: int) -> Timing:
+def peft(way: str, folder: Path, work: Workload, tuned: bool, batch_size: int) -> Timing:
     """`way` names a class of `peft_peers`. A member's share of the job is timed, and scaled to the whole."""
     if "peft" not in sys.modules:  # PEFT would load bitsandbytes if it found it, and be charged its memory
         sys.modules["bitsandbytes"] = None  # type: ignore[assignment]
-    from benchmarks.speed import peft_peers
+    from benchmarks.speed import peft_peers, tuning
 
     peer = getattr(peft_peers, way)(folder)
+    if tuned:
+        tuning.tune(peer.model, manifest_of(folder)["precision"], work.training)
     peer.answer(WARM_UP, 1, 1)
+    if work.training:  # ours pays once for the transposed weights, so each turn of the loop must not
+        peer.logprobs(peer.encoder.prompts(WARM_UP), [(0,)]).sum().backward()
     peer.shared_seconds, mixed = 0.0, isinstance(peer, peft_peers.MixedBatches)
     # Only peers that share nothing between examples get a sample of them.
     stride = len(peer.names) if mixed else 1 if work.has_contexts else -(-work.size // MOST_TIMED)
@@ -86,8 +93,22 @@ def peft(way: str, folder: Path, work: Workload, batch_size: int) -> Timing:
     return Timing(peer.shared_seconds + times * (seconds - peer.shared_seconds), peak, _mean(lengths))
 
 
+def llama(folder: Path, work: Workload, batch_sizes: list[int], answer_tokens: float) -> Timing:
+    """On prompts of the workload's mean length, and answers as long as ours."""
+    import torch
+
+    from benchmarks.speed.peft_loop import encoder_of
+
+    if not (model := folder / "model.gguf").exists():
+        llama_cpp.write_model(work.backbone, model)
+    prompts = encoder_of(folder / "default").prompts([own for call in work.calls for own in call])
+    lengths = round(fmean(own.length for own in prompts)), max(1, round(answer_tokens - 1))
+    sizes = sorted({min(size, len(work.calls[0])) for size in batch_sizes})
+    return Timing(work.size * llama_cpp.seconds_a_prompt(model, *lengths, sizes, torch.get_num_threads()), 0)
+
+
 def matmul_rates() -> list[float]:
-    """Operations a second in float32: of the library that we use, and of torch's default, which PEFT uses."""
+    """Operations a second in float32: of the library that we use, and of torch's default."""
     import torch
 
     from accelerate import Accelerator

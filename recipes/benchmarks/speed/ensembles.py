@@ -10,22 +10,23 @@ from safetensors.torch import load, save_file
 from benchmarks.speed.workloads import AS_THE_PEERS, Workload
 from lora_ens import LoraEnsemble
 
+CONFIG = "adapter_config.json"
 RANDOM_SIZE = 0.02
 STEPS = 24  # enough to learn where an answer ends
 
 
 def prepare(work: Workload, folder: Path) -> None:
-    """Write default, ordinary (the same weights as ordinary LoRA), one (its first member) and fast."""
-    ensemble = _taught(LoraEnsemble(work.backbone, work.members), work, folder / "default")
-    ensemble.with_members(ensemble.members[:1]).save_pretrained(folder / "one")
-    ordinary = LoraEnsemble(ensemble.backbone, work.members)
-    for name in ensemble.members:
-        config = shutil.copytree(folder / "default" / name, folder / "edited" / name) / "adapter_config.json"
-        config.write_text(json.dumps(json.loads(config.read_bytes()) | {"alora_invocation_tokens": None}))
-        ordinary.replace_member(name, config.parent)
-    ordinary.save_pretrained(folder / "ordinary")
-    if work.lessons:
-        _taught(LoraEnsemble(work.backbone, work.members, preset="fast"), work, folder / "fast")
+    """Write default and fast, each also as ordinary LoRA with the same weights, and one: the first member."""
+    for kind, preset in (("default", None), ("fast", "fast")):
+        ensemble = _taught(LoraEnsemble(work.backbone, work.members, preset=preset), work, folder / kind)
+        ordinary = LoraEnsemble(ensemble.backbone, work.members, preset=preset)
+        for name in ensemble.members:
+            config = shutil.copytree(folder / kind / name, folder / "edited" / kind / name) / CONFIG
+            config.write_text(json.dumps(json.loads(config.read_bytes()) | {"alora_invocation_tokens": None}))
+            ordinary.replace_member(name, config.parent)
+        ordinary.save_pretrained(folder / f"{kind}-ordinary")
+        if not preset:
+            ensemble.with_members(ensemble.members[:1]).save_pretrained(folder / "one")
 
 
 def _taught(ensemble: LoraEnsemble, work: Workload, folder: Path) -> LoraEnsemble:

@@ -45,13 +45,16 @@ def workloads(name: str, data: str | None, backbone: str, members: int, size: in
         yield from _shapes(data, backbone, members)
         return
     squad = name == "squad"
-    label, size = ("SQuAD", size) if squad else ("Short prompts", size // 2)
+    label = "SQuAD" if squad else "Short prompts"
     task = load_task(Source(name, data if squad else None, size))
     base, questions = Workload(label, [], backbone, members, tuple(task.training)), task.tuning[:size]
     yield base._replace(label=f"{label}, training", calls=[task.training], training=True)
     yield base._replace(label=f"{label}, answer and score", calls=[questions])
     if not squad:
         yield base._replace(label=f"{label}, one at a time", calls=[[q] for q in questions[:ONE_AT_A_TIME]])
+        yield Workload(
+            "100-token answers", [questions[:ONE_AT_A_TIME]], backbone, members, max_new_tokens=100
+        )
 
 
 def _shapes(data: str | None, backbone: str, members: int) -> Iterator[Workload]:
@@ -69,7 +72,6 @@ def _shapes(data: str | None, backbone: str, members: int) -> Iterator[Workload]
 
     yield shape("One question a context", [own[0] for own in passages[:16]])
     yield shape("900-token contexts", long)
-    yield shape("100-token answers", short[:8])._replace(max_new_tokens=100)
     yield shape("Many short prompts, few members", short)._replace(members=2)
     yield shape("Many members", questions[:10])._replace(members=40)
     yield shape("SmolLM2-135M", questions[:20])._replace(backbone=OTHER_BACKBONE)
