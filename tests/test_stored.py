@@ -28,7 +28,14 @@ def test_ensembles(version, tmp_path):
             assert version > 4 or p.novelty is p.unfamiliar is p.no_answer is None
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+def test_an_ensemble_with_sentences_and_adaptive_members():
+    ensemble = LoraEnsemble.from_pretrained(STORED / "ensemble-6", backbone=STORED / "backbone")
+    [p], expected = ensemble.predict(["7"]), json.loads((STORED / "ensemble-6.json").read_text())
+    assert p.samples == expected["samples"] and len(p.samples) < len(ensemble.members)
+    assert [own.confidence for own in (p, *p.sentences)] == pytest.approx(expected["confidences"], abs=1e-3)
+
+
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_predictions(version, tmp_path):
     evaluation = Evaluation.read(STORED / f"rows-{version}")
     assert [row.prompt for row in evaluation.rows] == ["a 0", "b 1", "a 2", "b 3"]

@@ -1,14 +1,19 @@
 """Whether one English text follows from another, by a small model of natural language inference."""
 
 from functools import cache, lru_cache, partial
+from heapq import nlargest
 from typing import Any
 
 from lora_ens.data.spans import sentences
+from lora_ens.data.windows import terms
 from lora_ens.errors import LoraEnsError, first_line
 
 MODEL = "cross-encoder/nli-deberta-v3-xsmall"
 SURE = 0.8  # the probability of entailment that counts. At a half, opposites in other languages would pass.
-WINDOW, OVERLAP, MAX_SENTENCE = 500, 64, 300  # tokens
+WINDOW = 500  # tokens in a premise and a sentence together
+NEAREST = (
+    3  # sentences of a premise. The model learned short ones, and finds anything entailed by a long one.
+)
 
 
 @cache
@@ -39,28 +44,24 @@ def _projected(project: Any, kept: dict[int, Any], x: Any) -> Any:
 
 
 def entails(premise: str, text: str) -> bool:
-    """Sentence by sentence, as the model learned single ones."""
-    parts = [part for own in sentences(text) if (part := text[slice(*own)].strip())]
-    said = {premise[slice(*own)].strip() for own in sentences(premise)}
-    return bool(parts and premise.strip()) and all(own in said or _follows(premise, own) for own in parts)
+    """Each sentence of the text must follow from those of the premise that share the most words with it."""
+    said, claims = (
+        [part for span in sentences(own) if (part := own[slice(*span)].strip())] for own in (premise, text)
+    )
+
+    def nearest(claim: str) -> str:
+        words = set(terms(claim))
+        places = nlargest(NEAREST, range(len(said)), key=lambda n: len(words.intersection(terms(said[n]))))
+        return " ".join(said[n] for n in sorted(places))
+
+    return bool(said and claims) and all(own in said or _follows(nearest(own), own) for own in claims)
 
 
 @lru_cache(2**16)
 def _follows(premise: str, sentence: str) -> bool:
-    """From any window of the premise. One pair at a time, so that no verdict depends on another."""
+    """One pair at a time, so that no verdict depends on another."""
     tokenizer, model = load()
-    if len(tokenizer.encode(sentence, split_special_tokens=True, verbose=False)) > MAX_SENTENCE:
+    inputs = tokenizer(premise, sentence, split_special_tokens=True, return_tensors="pt", verbose=False)
+    if inputs["input_ids"].shape[1] > WINDOW:
         return False
-    inputs = tokenizer(
-        premise,
-        sentence,
-        truncation="only_first",
-        max_length=WINDOW,
-        stride=OVERLAP,
-        return_overflowing_tokens=True,
-        split_special_tokens=True,
-        padding=True,
-        return_tensors="pt",
-    )
-    logits = model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits
-    return bool(logits.softmax(dim=1)[:, model.config.label2id["entailment"]].max() >= SURE)
+    return bool(model(**inputs).logits.softmax(dim=1)[0, model.config.label2id["entailment"]] >= SURE)

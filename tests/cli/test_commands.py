@@ -3,6 +3,7 @@
 import gc
 import json
 import re
+import subprocess
 import sys
 import tracemalloc
 from pathlib import Path
@@ -297,3 +298,11 @@ def test_a_saved_index_names_and_totals_are_not_learned(cli, caplog):
         assert (record["rows"], record["modalities"]) == (80, {"table": ["share"]})
         assert b"person7" not in Path("model/boosting.safetensors").read_bytes().lower()
     assert "Leaving out 'owner'" in caplog.text and "Total" in caplog.text
+
+
+def test_ask_as_a_process_of_its_own_imports_lazily_and_answers_alike(trained, capsys):
+    main(line := ["ask", str(trained), "b 7", "--json"])
+    done = subprocess.run([sys.executable, "-m", "lora_ens", *line], capture_output=True, text=True)
+    ours, expected = json.loads(done.stdout), json.loads(capsys.readouterr().out)
+    assert ours["samples"] == expected["samples"] and not done.stderr
+    assert ours["confidence"] == pytest.approx(expected["confidence"], abs=1e-3)

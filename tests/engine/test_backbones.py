@@ -117,7 +117,8 @@ def test_the_fast_preset_adapts_upper_blocks_and_learns(tmp_path):
     ensemble = LoraEnsemble(name, 2, preset="fast").fit(QUESTIONS, epochs=60, learning_rate=0.02)
     ensemble.save_pretrained(tmp_path / "e")
     loaded = LoraEnsemble.from_pretrained(tmp_path / "e")
-    assert [p.answer for p in loaded.predict(QUESTIONS)] == ANSWERS and loaded.backbone.weights == "bf16"
+    assert [p.answer for p in loaded.predict(QUESTIONS)] == ANSWERS
+    assert loaded.backbone.weights == precision.fastest_precision(loaded.backbone.device) != "fp32"
     assert not any(".0." in layer for layer in loaded._roster.stack.factors)
     with pytest.raises(LoraEnsError, match="first_block is 4; it must be a whole number from 0 to 3"):
         LoraEnsemble(loaded.backbone, first_block=4)

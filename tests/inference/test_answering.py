@@ -73,13 +73,22 @@ def test_long_answers_are_replanned_within_the_bound(gpt2, monkeypatch):
     assert 400 < max(held) <= 800
 
 
-@pytest.mark.parametrize("path_cost", [0, 10**6], ids=["paths", "blocks"])
-def test_an_kv_cache_that_grows_and_starts_with_rubbish_changes_nothing(ensemble, path_cost, monkeypatch):
+@pytest.mark.parametrize("layout", ["sparse", "chunked", "paged"])
+def test_a_kv_cache_that_grows_and_starts_with_rubbish_changes_nothing(ensemble, layout, monkeypatch):
     roomy, empty = ensemble.predict(QUESTIONS, max_new_tokens=30), KVCache._empty
-    monkeypatch.setattr(cpu, "PATH_COST", path_cost)
+    monkeypatch.setattr(cpu, "PATH_COST", 10**6 * (layout == "chunked"))
+    use_paging(ensemble.backbone, layout == "paged", monkeypatch)
     monkeypatch.setattr(KVCache, "_empty", lambda *own: empty(*own).fill_(torch.nan))
     assert_same(roomy, ensemble.predict(QUESTIONS, max_new_tokens=30))
     assert_same(roomy[:1], ensemble.predict(QUESTIONS[:1], max_new_tokens=30, batch_tokens=1))
+
+
+def test_a_gpus_cache_is_allocated_once_for_all_steps_of_decoding(gpt2, ensemble, monkeypatch):
+    use_paging(gpt2, True, monkeypatch)
+    sizes, empty, passes = [], KVCache._empty, count_tokens_read(gpt2, monkeypatch)
+    monkeypatch.setattr(KVCache, "_empty", lambda cache, slots: sizes.append(slots) or empty(cache, slots))
+    ensemble.predict(QUESTIONS, max_new_tokens=30)
+    assert len(passes) > 20 and len([own for own in sizes if own]) == 1
 
 
 def test_the_head_gives_the_same_in_small_chunks(ensemble, monkeypatch):

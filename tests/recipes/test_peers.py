@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.speed import operations
 from benchmarks.speed.peft_loop import PeftMember
 from benchmarks.speed.peft_peers import CopiedCache, Merged, MixedBatches
+from benchmarks.speed.tuning import tune
 from lora_ens.data.examples import read_examples
 from lora_ens.engine import matmul
 from lora_ens.settings import TrainSettings
@@ -17,12 +18,15 @@ ROWS = [row for row in QUESTIONS if "context" in row]
 EXAMPLES = read_examples(ROWS, labelled=True)
 
 
+@pytest.mark.parametrize("tuned", [False, True])
 @pytest.mark.parametrize("way", [PeftMember, Merged, CopiedCache])
 @torch.no_grad()
-def test_a_peer_writes_and_scores_as_we_do(backbone, way, tmp_path):
+def test_a_peer_writes_and_scores_as_we_do(backbone, way, tuned, tmp_path):
     ensemble, answers = random_ensemble(backbone, 1, activated=way is CopiedCache), ANSWERS[: len(ROWS)]
     ensemble.save_pretrained(tmp_path)
     peer = way(tmp_path)
+    if tuned:
+        tune(peer.model, "fp32", training=False)
     assert peer.answer(EXAMPLES, 3, 5) == [
         tuple(p.token_ids) for p in ensemble.predict(ROWS, max_new_tokens=5)
     ]
@@ -38,10 +42,11 @@ def test_mixed_batches_write_what_each_member_does(gpt2, tmp_path):
     assert MixedBatches(tmp_path).answer(EXAMPLES, 4, 5) == ours
 
 
-@pytest.mark.parametrize("way", [PeftMember, CopiedCache])
-def test_a_peer_learns(gpt2, way, tmp_path):
+@pytest.mark.parametrize(("way", "precision"), [(PeftMember, "fp32"), (CopiedCache, "w8a8")])
+def test_a_tuned_peer_learns(gpt2, way, precision, tmp_path):
     random_ensemble(gpt2, 1, activated=way is CopiedCache, size=0.01).save_pretrained(tmp_path)
     peer = way(tmp_path)
+    tune(peer.model, precision, training=True)
     peer.fit(EXAMPLES, TrainSettings(epochs=60, learning_rate=0.02))
     assert list(map(peer.encoder.text, peer.answer(EXAMPLES, 8, 16))) == [row["answer"] for row in ROWS]
 

@@ -141,10 +141,21 @@ def test_eval_is_not_held_to_the_one_thread_that_accelerate_launch_allows(recipe
 def test_the_speed_benchmark_has_a_table_for_each_workload(recipe, gpt2, tmp_path, monkeypatch):
     monkeypatch.setattr(comparison, "in_fresh_process", lambda job: job())
     monkeypatch.setattr(contenders, "matmul_rates", lambda: (1e9, 1e9))
-    flags = ["--backbone", gpt2.name, "--members", 2, "--examples", 4, "--tables", "[]"]
+    flags = [
+        "--backbone",
+        gpt2.name,
+        "--members",
+        2,
+        "--examples",
+        4,
+        "--tables",
+        "[]",
+        "--batch_sizes",
+        "[2]",
+    ]
     printed = recipe("bench.py", *flags, "--data", write_squad(tmp_path / "data"))
     rows = [printed.count(f"| {name}  ") for name in (comparison.LOOP, comparison.MERGED, comparison.FAST)]
-    assert rows == [5, 3, 2] and printed.count(comparison.ONE) == 5 and printed.count(comparison.COPIED) == 2
+    assert rows == [6, 4, 6] and printed.count(comparison.ONE) == 5 and printed.count(comparison.COPIED) == 2
 
 
 def test_unusual_sizes_are_timed(recipe, gpt2, tmp_path, monkeypatch):
@@ -155,7 +166,7 @@ def test_unusual_sizes_are_timed(recipe, gpt2, tmp_path, monkeypatch):
     monkeypatch.setattr(scale, "ROWS", [60])
     flags = ["--backbone", gpt2.name, "--members", 2, "--tasks", "[shapes]", "--tables", "[]"]
     printed = recipe("bench.py", *flags, "--batch_sizes", "[8]", "--data", write_squad(tmp_path / "data"))
-    assert printed.count(comparison.LOOP) == 6 and "| 60 " in printed
+    assert printed.count(comparison.UNTUNED) == 5 and "| 60 " in printed
 
 
 def test_a_local_copy_is_recorded_under_its_name_on_the_hub(train, tmp_path):
@@ -214,6 +225,19 @@ def test_precisions_are_compared_with_fp32(recipe, trained, monkeypatch):
     printed = recipe("costs.py", "--ensemble", trained, "--data", "qa.csv", "--of", "precisions")
     drift = dict(re.findall(r"\| (\w+) +\|[^|]*\|[^|]*\| ([\d.]+) ", printed))
     assert float(drift["nf4"]) > float(drift["fp32"]) == 0
+
+
+def test_savings_are_compared_with_the_first(recipe, trained):
+    pd.DataFrame(labelled(400, 420)).to_csv("qa.csv")
+    savings = "[{}, {estimator: single, precision: w8a8}]"
+    printed = recipe("savings.py", "--ensemble", trained, "--rows", "qa.csv", "--savings", savings)
+    assert re.search(r"\| none .* 100.0% +\| 2.0 .*\n\| estimator single, precision w8a8 .*\| 1.0 ", printed)
+
+
+def test_semantic_entropy_is_compared_with_likelihood(recipe, trained):
+    pd.DataFrame(labelled(390, 412)).to_csv("qa.csv")
+    printed = recipe("free_text.py", "--ensemble", trained, "--data", "qa.csv")
+    assert printed.count("semantic entropy") == 4 and "prompts, right by same meaning" in printed
 
 
 def test_importing_the_package_does_not_import_torch():

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pandas as pd
@@ -58,7 +59,24 @@ def interrupted_fit(train, monkeypatch):
         train()
 
 
-def test_two_processes_equal_one(llama, tmp_path, monkeypatch):
+def launches(nodes, port):
+    """Of two processes in all."""
+    command = [
+        sys.executable,
+        "-m",
+        "accelerate.commands.launch",
+        "--main_process_port",
+        port,
+        "--config_file",
+    ]
+    if nodes == 1:
+        return [[*command, ROOT / "recipes/accelerate/cpu.yaml"]]
+    here = ["--main_process_ip", "127.0.0.1", "--num_processes", "2", "--mixed_precision", "no"]
+    return [[*command, ROOT / "recipes/accelerate/nodes.yaml", *here, "--machine_rank", n] for n in "01"]
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_two_processes_equal_one(llama, nodes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pd.DataFrame(QUESTIONS).to_csv("qa.csv")
     pd.DataFrame(labelled(0, 5)).to_csv("new.csv")
@@ -88,21 +106,15 @@ def test_two_processes_equal_one(llama, tmp_path, monkeypatch):
     Path("both.py").write_text(BOTH)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
-    launch = [
-        "-m",
-        "accelerate.commands.launch",
-        "--config_file",
-        ROOT / "recipes/accelerate/cpu.yaml",
-        "--main_process_port",
-        port,
-    ]
-    done = subprocess.run(
-        [sys.executable, *launch, "both.py", json.dumps(lines("two"))],
-        capture_output=True,
-        text=True,
-        timeout=200,
-    )
-    assert done.returncode == 0 and done.stdout.count("Wrote 7 rows") == 1, done.stderr
+
+    def launch(command):
+        arguments = [*command, "both.py", json.dumps(lines("two"))]
+        done = subprocess.run(arguments, capture_output=True, text=True, timeout=200)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    with ThreadPoolExecutor(nodes) as machines:
+        assert "".join(machines.map(launch, launches(nodes, port))).count("Wrote 7 rows") == 1
     one, two = (LoraEnsemble.from_pretrained(name, backbone=llama) for name in ("one", "two"))
     for name in one.members:
         torch.testing.assert_close(weights(two, name), weights(one, name), atol=1e-4, rtol=0)
