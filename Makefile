@@ -9,7 +9,7 @@ install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 test: $(READY)
@@ -46,6 +46,7 @@ boost: $(READY)
 	touch $@
 
 bench: $(READY) $(if $(QUICK),,$(if $(DATA),.venv-peers/.installed))
+	$(BIN)/pip install --quiet --constraint constraints.txt gguf
 	$(BIN)/python recipes/bench.py $(if $(QUICK),--config recipes/configs/bench-quick.yaml) $(DATA_FLAG) $(ARGS)
 
 bench-classifier: $(READY)

@@ -9,6 +9,7 @@ from torch import Tensor
 from lora_ens.engine.matmul import TYPICAL_ROWS, uses_onednn
 
 TINY = 1e-20
+ROWS_AT_ONCE = 4096  # of a head, so that there is no second copy of it in float32
 
 
 def quantise_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,8 +59,7 @@ class Int8Weight:
 
     def __init__(self, weight: Tensor) -> None:
         self.shape = weight.shape
-        codes, self.steps = quantise_weight(weight.float())
-        self.sums = codes.sum(dim=1, dtype=torch.float32) * self.steps
+        codes, self.steps, self.sums = map(torch.cat, zip(*map(self._quantised, weight.split(ROWS_AT_ONCE))))
         self.zeros = torch.zeros_like(self.steps, dtype=torch.long)
         self.codes = _packed(codes) if has_int8_matmul(weight.device) else codes
 
@@ -70,6 +70,10 @@ class Int8Weight:
 
     def transposed_product(self, gradient: Tensor) -> Tensor:
         return self._transposed.product(gradient)
+
+    def _quantised(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        codes, steps = quantise_weight(rows.float())
+        return codes, steps, codes.sum(dim=1, dtype=torch.float32) * steps
 
     def _of_codes(self, x: Tensor) -> Tensor:
         if has_int8_matmul(x.device):
@@ -85,20 +89,19 @@ class Int8Weight:
         )
 
 
-class Int8Head:
+class Int8Head(Int8Weight):
     """The final states have a few huge features, which meet columns that hardly vary between words.
 
     So each column is centred and brought to one size, and the states take up the difference.
     """
 
-    ROWS = 4096  # quantised at a time, so that there is no second copy in float32
-
     def __init__(self, weight: Tensor) -> None:
-        self.spread, self.mean = torch.std_mean(weight, dim=0)
+        self.spread, self.mean = torch.std_mean(weight, dim=0, correction=0)
         self.spread.clamp_(min=TINY)
-        self.parts = [Int8Weight((own - self.mean) / self.spread) for own in weight.split(self.ROWS)]
+        super().__init__(weight)
 
     def product(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        y = torch.cat([own.product(x * self.spread) for own in self.parts], dim=1)
-        y += torch.linalg.vecdot(x, self.mean)[:, None]
-        return y if bias is None else y.add_(bias)
+        return super().product(x * self.spread, bias).add_(torch.linalg.vecdot(x, self.mean)[:, None])
+
+    def _quantised(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return super()._quantised((rows - self.mean) / self.spread)

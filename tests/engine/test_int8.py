@@ -42,7 +42,7 @@ def test_the_gradient_is_near_that_in_floats():
 
 
 def test_the_head_withstands_a_huge_feature(monkeypatch):
-    monkeypatch.setattr(int8.Int8Head, "ROWS", 128)
+    monkeypatch.setattr(int8, "ROWS_AT_ONCE", 128)
     torch.manual_seed(0)
     x, weight = torch.randn(4, 64), torch.randn(300, 64) / 8
     x[:, 0], weight[:, 0] = 200, weight[:, 0] / 100 - 0.5

@@ -60,15 +60,16 @@ def test_hopeless_answers_get_no_more_members(gpt2):
 
 
 def test_a_fast_ensemble_is_adaptive_calibrated_and_evaluated_so(llama, tmp_path):
-    rows = [row | {"answer": "yn"[n % 4 > 1] if n % 2 else "z"} for n, row in enumerate(labelled(0, 160))]
-    made = LoraEnsemble(llama.name, 6, preset="fast").fit(rows, epochs=2, learning_rate=0.02)
-    made.save_pretrained(tmp_path)
+    made, settings = random_ensemble(llama.name, 6, preset="fast"), {"choices": ["y", "n"]}
+    made.calibrate(labelled(0, 60), **settings).save_pretrained(tmp_path)
     ensemble = LoraEnsemble.from_pretrained(tmp_path)
-    found = ensemble.predict(examples := ensemble.untrained(labelled(200, 240)))
+    found = ensemble.predict(examples := ensemble.untrained(labelled(200, 240)), **settings)
     assert {len(p.samples) for p in found} == {3, 6}
     assert all(own.confidence is not None for p in found for own in (p, *p.drafts))
-    assert "adaptive" in ensemble.why_no_confidence(adaptive=False)
-    assert next(tables(evaluate_examples(ensemble, examples, "toy", {}))).as_dict()["exact match"]["single"]
+    assert "adaptive" in ensemble.why_no_confidence(adaptive=False, **settings)
+    assert next(tables(evaluate_examples(ensemble, examples, "toy", settings))).as_dict()["exact match"][
+        "single"
+    ]
 
 
 @torch.no_grad()
