@@ -87,5 +87,5 @@ class Evaluation:
 
 
 def _row(chosen: dict, members: list[dict], **rest: Any) -> Row:
-    pairs = {name: list(map(tuple, rest[name])) for name in ("tokens", "sentences") if rest.get(name)}
-    return Row(chosen=Graded(**chosen), members=[Graded(**member) for member in members], **rest | pairs)
+    rest |= {name: list(map(tuple, rest[name])) for name in ("tokens", "sentences") if rest.get(name)}
+    return Row(chosen=Graded(**chosen), members=[Graded(**member) for member in members], **rest)

@@ -71,7 +71,7 @@ class Search:
             if (mass >= np.minimum(TOLERANCE, best)).any() or mass.mean() >= probabilities.mean(axis=1).max()
             for path in fork.paths
         ]
-        picks = sorted({*probabilities.argmax(axis=0), probabilities.mean(axis=1).argmax()})
+        picks = sorted({*probabilities.argmax(axis=0).tolist(), int(probabilities.mean(axis=1).argmax())})
         return [own for own in paths or [self.answers[n] for n in picks] if own not in self._scores]
 
     def _walk(self) -> tuple[Array, list[tuple[Fork, Array]]]:

@@ -1,9 +1,11 @@
 """Answers that are judged by meaning, and sentence by sentence."""
 
+import json
 import math
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 from tiny import serving
 from transformers import AutoModelForSequenceClassification
@@ -96,6 +98,14 @@ def test_ask_the_report_and_the_server_show_the_doubtful_sentence(writer, tmp_pa
     with serving({"writer": str(writer)}, settings={}) as client:
         [served] = client.post("/predict", json={"prompts": ["301"]}).json()["predictions"]
     assert [own["text"] for own in served["sentences"]] == [own.text for own in p.sentences]
+
+
+def test_predict_writes_the_sentences_and_may_replace_its_own_output(writer, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pd.DataFrame(two_sentences(301, 303)).to_csv("in.csv", index=False)
+    for _ in range(2):
+        main(["predict", str(writer), "in.csv", "--out", "out.csv"])
+    assert json.loads(pd.read_csv("out.csv").sentences[0])[0]["text"] == "Ok. "
 
 
 def test_a_semantic_ensemble_is_calibrated_on_semantic_entropy_and_saved(writer, tmp_path):
