@@ -19,6 +19,7 @@ def part_measures(p: Prediction, encoder: Encoder) -> Callable[[Span, int], dict
         return {
             "likelihood": float(np.exp(logs.sum())),
             "log_likelihood": float(logs.sum()),
+            "logit": float(logs.sum() - np.log(-np.expm1(min(logs.sum(), -1e-6)))),  # tells 0.99 from 0.9999
             "token_log_likelihood": float(logs.mean()),
             "peak_entropy": float(p.token_measures["entropy"][own].max()),
             "answer_likelihood": p.likelihood,

@@ -9,7 +9,7 @@ from lora_ens.data import Example
 from lora_ens.data.structure import by_name, parsed
 from lora_ens.inference.prediction import Prediction
 
-MEASURES = ("votes", "likelihood", "log_likelihood", "peak_entropy", "answer_likelihood")
+MEASURES = ("votes", "likelihood", "log_likelihood", "logit", "peak_entropy", "answer_likelihood")
 
 Calibrators = list[Calibrator | None]  # for fields that have a value, and for those that have none
 
