@@ -3,7 +3,7 @@ PEERS_PYTHON ?= python3.14
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install test demo train-adapters boost bench bench-classifier ablations
+.PHONY: install test lint pytest demo train-adapters boost bench bench-classifier ablations
 
 install: $(READY)
 
@@ -13,10 +13,15 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 test: $(READY)
+	$(MAKE) --jobs 2 lint pytest
+
+lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+pytest: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # Trains only if adapters/mutation is not there yet.

@@ -59,28 +59,35 @@ def _command(*arguments: str) -> tuple[float, float]:
 
 
 @contextmanager
-def _serving(folder: str, *flags: str) -> Iterator[Callable[..., dict[str, Any]]]:
-    """Yield a function that sends one prompt to `lora-ens serve`, and returns its prediction."""
+def serving(folder: str, *flags: str) -> Iterator[Callable[..., dict[str, Any]]]:
+    """Yield a function that calls a route of `lora-ens serve`, with any keywords as the body."""
     environment = {name: value for name, value in os.environ.items() if name != "LORA_ENS_API_KEY"}
     command = [*COMMAND, "serve", folder, "--port", "0", *flags]
 
-    def ask(row: dict[str, str], **settings: Any) -> dict[str, Any]:
-        body = json.dumps({"prompts": [row], **settings}).encode()
-        request = Request(f"{address}/predict", body, {"content-type": "application/json"})
+    def call(route: str, **body: Any) -> dict[str, Any]:
+        data = json.dumps(body).encode() if body else None
+        request = Request(f"{address}/{route}", data, {"content-type": "application/json"})
         with build_opener(ProxyHandler({})).open(request) as reply:
-            return json.load(reply)["predictions"][0]
+            return json.load(reply)
 
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
         try:
             address = next(line for line in server.stderr or () if line.startswith("Serving")).split()[-1]
-            yield ask
+            yield call
         finally:
             server.kill()
 
 
+@contextmanager
+def _asking(folder: str, *flags: str) -> Iterator[Callable[..., dict[str, Any]]]:
+    """Yield a function that sends one prompt, and returns its prediction."""
+    with serving(folder, *flags) as call:
+        yield lambda row, **settings: call("predict", prompts=[row], **settings)["predictions"][0]
+
+
 def _server(folder: str, rows: Sequence[dict[str, str]]) -> tuple[float, list[str]]:
     """Each client sends one prompt, waits for its answer, and sends the next."""
-    with _serving(folder) as ask, ThreadPoolExecutor(CLIENTS) as clients:
+    with _asking(folder) as ask, ThreadPoolExecutor(CLIENTS) as clients:
         ask(rows[0])
         began = time.perf_counter()
         answers = [reply["answer"] for reply in clients.map(ask, rows)]
@@ -103,7 +110,7 @@ def latency(folder: str, backbone: str, examples: Sequence[Example]) -> Table:
 
     with TemporaryDirectory() as scratch, ThreadPoolExecutor(1) as other:
         in_fresh_process(partial(_untrained, backbone, scratch))
-        with _serving(folder, "--also", f"endless={scratch}") as ask:
+        with _asking(folder, "--also", f"endless={scratch}") as ask:
             ask(rows[0])
             idle = np.array(list(map(seconds, rows)))
             long = other.submit(ask, {"prompt": "And then?"}, ensemble="endless", max_new_tokens=LONG_TOKENS)

@@ -235,7 +235,7 @@ def test_savings_are_compared_with_the_first(recipe, trained):
 
 
 def test_semantic_entropy_is_compared_with_likelihood(recipe, trained):
-    pd.DataFrame(labelled(390, 412)).to_csv("qa.csv")
+    pd.DataFrame(labelled(400, 403)).to_csv("qa.csv")
     printed = recipe("free_text.py", "--ensemble", trained, "--data", "qa.csv")
     assert printed.count("semantic entropy") == 4 and "prompts, right by same meaning" in printed
 

@@ -129,11 +129,11 @@ def _table(work: Workload, timings: dict[str, Timing], rate: float) -> Table:
             times = [timings[peer].seconds for peer in peers if peer in timings]
             return f"{min(times) / own.seconds:.1f}x" if name in RIVALS else ""
 
-        rivals = RIVALS.get(name, ())
+        rivals = RIVALS.get(name, ())  # on some CPUs our matmuls are no gain, and the plain loop is faster
         return [
             name,
             f"{own.seconds:.1f} s",
-            *(over(*rivals[:1]), over(*rivals), over(UNTUNED)),
+            *(over(UNTUNED, *rivals[:1]), over(UNTUNED, *rivals), over(UNTUNED)),
             f"{own.operations / own.seconds / rate:.0%}" if own.operations and name != FAST else "",
             f"{own.megabytes:,.0f} MB ({own.megabytes / timings[UNTUNED].megabytes:.2f}x)"
             * bool(own.megabytes),
@@ -155,7 +155,7 @@ def _table(work: Workload, timings: dict[str, Timing], rate: float) -> Table:
         LLAMA,
         ONE,
     )
-    ratios = ["over the tuned loop", "over the fastest peer", "over the plain loop"]
+    ratios = ["over the faster loop", "over the fastest peer", "over the plain loop"]
     return Table(
         f"{work.label}: {work.size:,} examples, {work.members} members",
         "",
