@@ -2,6 +2,8 @@ PYTHON ?= python3
 PEERS_PYTHON ?= python3.14
 BIN := .venv/bin
 READY := .venv/.installed
+# pip compiles nothing, as most modules are never imported. Those that are must be cached.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install test lint pytest demo train-adapters boost bench bench-classifier ablations
 

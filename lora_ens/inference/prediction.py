@@ -106,7 +106,7 @@ class Prediction:
             "drafts": [draft.as_dict() for draft in self.drafts],
             "candidates": [own.as_dict() for own in self.candidates],
             "fields": None if self.fields is None else {name: vars(own) for name, own in self.fields.items()},
-            "sentences": self.sentences and [vars(own) for own in self.sentences],
+            "sentences": [vars(own) for own in self.sentences or ()] or None,
         }
 
     @classmethod
