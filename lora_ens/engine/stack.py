@@ -14,8 +14,7 @@ from lora_ens.engine.member import Member
 class Stack:
     """A member of lower rank, or without a layer, is padded with zeros, which get no gradient."""
 
-    def __init__(self, backbone: FrozenModel, members: Sequence[Member], fixed: bool = False) -> None:
-        """A `fixed` stack is never trained, so members can hold views of it in place of their own copies."""
+    def __init__(self, backbone: FrozenModel, members: Sequence[Member]) -> None:
         self.members = list(members)
         self.factors: dict[str, Factors] = {}
         for layer, module in backbone.layers.items():
@@ -30,8 +29,6 @@ class Stack:
                 own_a, own_b = member.weights[layer]
                 a[index, : len(own_a)], b[index, : len(own_a)] = own_a, own_b.T
                 scale[index] = member.scale(layer)
-                if fixed and all((own.dtype, own.device) == (a.dtype, a.device) for own in (own_a, own_b)):
-                    member.weights[layer] = a[index, : len(own_a)], b[index, : len(own_a)].T
             self.factors[layer] = Factors(a, b, scale)
 
     def parameters(self) -> list[Tensor]:

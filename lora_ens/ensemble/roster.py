@@ -37,7 +37,7 @@ class Roster:
 
     @cached_property
     def stack(self) -> Stack:
-        return Stack(self.backbone, self.members, fixed=True)
+        return Stack(self.backbone, self.members)
 
     @cached_property
     def checksum(self) -> str:

@@ -81,15 +81,3 @@ def test_members_that_leave_the_prompt_to_the_backbone_equal_peft(backbone, tmp_
     [p], (prompt, answer) = ensemble.score([row], ["7"]), plain_tokens(backbone, row)
     np.testing.assert_allclose(p.token_logprobs[1], plain_logprobs(model, prompt, answer), atol=1e-3)
     assert sum(tokens_read[:2]) < 1.5 * len(prompt)
-
-
-def test_members_share_their_weights_with_the_stack_and_training_leaves_others_alone(gpt2):
-    ensemble = random_ensemble(gpt2, 2)
-    before, view = ensemble.predict(QUESTIONS, max_new_tokens=3), ensemble.with_members(ensemble.members)
-    layer, factors = next(iter(ensemble._roster.stack.factors.items()))
-    assert (
-        not factors.a.is_cpu
-        or ensemble._roster.members[0].weights[layer][0].data_ptr() == factors.a.data_ptr()
-    )
-    ensemble.fit(QUESTIONS, learning_rate=0.05)
-    assert_same(view.predict(QUESTIONS, max_new_tokens=3), before)
