@@ -115,8 +115,10 @@ class Calibration:
             with suppress(CannotCalibrate):
                 members[member] = calibrator(1 + member)
         fields = fit_fields(predictions, examples) if predictions[0].fields else []
-        parts: dict[str, Any] = {"fields": fields, "sentences": fit_sentences(predictions, examples, same)}
-        return cls(ensemble, members, conditions, len(examples) - made, answerable=deciders, **parts)
+        sentences, count = fit_sentences(predictions, examples, same), len(examples) - made
+        return cls(
+            ensemble, members, conditions, count, answerable=deciders, fields=fields, sentences=sentences
+        )
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> "Calibration":

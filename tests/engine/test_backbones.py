@@ -28,6 +28,7 @@ from lora_ens.engine import distributed
 from lora_ens.engine.backbone import Backbone
 from lora_ens.engine.forward import PrefixCache
 from lora_ens.engine.loading import precision
+from lora_ens.engine.matmul import uses_onednn
 from lora_ens.ensemble.fitting import encoder_for
 from lora_ens.training import trainer
 
@@ -118,7 +119,7 @@ def test_the_fast_preset_adapts_upper_blocks_and_learns(tmp_path):
     ensemble.save_pretrained(tmp_path / "e")
     loaded = LoraEnsemble.from_pretrained(tmp_path / "e")
     assert [p.answer for p in loaded.predict(QUESTIONS)] == ANSWERS
-    assert loaded.backbone.weights == precision.fastest_precision(loaded.backbone.device) != "fp32"
+    assert loaded.backbone.weights == ("w8a8" if uses_onednn(loaded.backbone.device) else "bf16")
     assert not any(".0." in layer for layer in loaded._roster.stack.factors)
     with pytest.raises(LoraEnsError, match="first_block is 4; it must be a whole number from 0 to 3"):
         LoraEnsemble(loaded.backbone, first_block=4)

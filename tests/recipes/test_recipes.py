@@ -166,7 +166,8 @@ def test_unusual_sizes_are_timed(recipe, gpt2, tmp_path, monkeypatch):
     monkeypatch.setattr(scale, "ROWS", [60])
     flags = ["--backbone", gpt2.name, "--members", 2, "--tasks", "[shapes]", "--tables", "[]"]
     printed = recipe("bench.py", *flags, "--batch_sizes", "[8]", "--data", write_squad(tmp_path / "data"))
-    assert printed.count(comparison.UNTUNED) == 5 and "| 60 " in printed
+    loops = [printed.count(f"| {name}  ") for name in (comparison.LOOP, comparison.UNTUNED)]
+    assert loops == [5, 5] and "| 60 " in printed
 
 
 def test_a_local_copy_is_recorded_under_its_name_on_the_hub(train, tmp_path):
