@@ -42,7 +42,7 @@ def test_predictions(version, tmp_path):
     assert "b 3" in publish(evaluation, tmp_path).read_text()
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_boosting_models(version, monkeypatch):
     monkeypatch.chdir(STORED)
     expected = json.loads(Path(f"boosting-{version}.json").read_text())

@@ -27,7 +27,7 @@ LEARNERS = {
     "text_head": ("text", "TextHead"),
     "sklearn": ("wrapped", "Wrapped"),
 }
-TABLE = "stack"
+TABLE, TEXT = "stack", "text_encoder"
 TEXT_ADAPTERS = ("text", "text_encoder")
 TABLE_LEARNERS = (TABLE, "forest", "mlp", "sklearn")  # they read text as categories
 FOREST_SETTINGS = {"trees", "sigma", "style"}
@@ -78,7 +78,7 @@ def suited_to(column: pd.Series) -> str:
         return "audio"
     varied = len(set(texts)) > len(texts) / 2 and any(map(str.isalpha, "".join(texts[:10])))
     wordy = varied and np.mean([max(len(text.split()), len(text.encode()) / 16) for text in texts])
-    return "text" if wordy >= MIN_WORDS_OF_TEXT else TABLE
+    return TEXT if wordy >= MIN_WORDS_OF_TEXT else TABLE
 
 
 def _suited(frame: pd.DataFrame) -> str:

@@ -47,7 +47,7 @@ def without_identifiers(
     if not any(kept.values()):
         raise LoraEnsError(
             f"There is nothing to learn from: {listed(frame.columns)} only tell rows apart. "
-            "If one holds text, give it the learner text."
+            "If one holds text, give it the learner text_encoder."
         )
     if names:
         logger.warning(

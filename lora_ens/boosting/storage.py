@@ -19,9 +19,10 @@ from lora_ens.data.model_hub import BOOSTING_MODEL
 from lora_ens.data.records import reading_record, write_record
 from lora_ens.errors import LoraEnsError
 
-FORMAT_VERSION = 3
-# 2 adds the scales and the audio learner's sampling rate; 3, several targets, weights, shift and residuals.
-READABLE_VERSIONS = (1, 2, 3)
+FORMAT_VERSION = 4
+# 2 adds the scales and the audio learner's sampling rate; 3, several targets, weights, shift and residuals;
+# 4, a linear start for the stack's trees, and n-grams for text.
+READABLE_VERSIONS = (1, 2, 3, 4)
 
 
 class Fitted(NamedTuple):

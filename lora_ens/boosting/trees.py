@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,13 @@ from joblib import cpu_count
 from sklearn import config_context
 from sklearn.tree import DecisionTreeRegressor
 from sklearn.tree._tree import Tree
+from threadpoolctl import ThreadpoolController
 
 from lora_ens.boosting.learner import State
 from lora_ens.confidence import Array
 
 ROWS_WORTH_THREADS = 256
+_SIDES, _libraries = ("left", "right"), cache(ThreadpoolController)
 _FIELDS = {"left_child": "i4", "right_child": "i4", "feature": "i4", "threshold": "f8", "impurity": "f4"}
 
 
@@ -24,10 +27,31 @@ def each[T](job: Callable[[Any], T], items: Iterable[Any], rows: int) -> list[T]
         return list(pool.map(job, items))
 
 
-def grow(x: np.ndarray, y: Array, weights: Array, seed: Any, **settings: Any) -> Tree:
+def grow(x: np.ndarray, y: Array, weights: Array, seed: Any, /, **settings: Any) -> Tree:
     """`x` is float32. Rows of weight 0 are left out."""
+    rows = np.flatnonzero(weights)
+    uneven = weights[rows] if np.ptp(weights[rows]) else None  # checking them costs a small tree's time
     with config_context(skip_parameter_validation=True):
-        return DecisionTreeRegressor(random_state=seed, **settings).fit(x, y, weights, False).tree_
+        return DecisionTreeRegressor(random_state=seed, **settings).fit(x[rows], y[rows], uneven, False).tree_
+
+
+def boost(x: np.ndarray, y: Array, weights: Array, seed: Any, /, **settings: Any) -> tuple[float, list[Tree]]:
+    """Gradient boosting on histograms: a constant, and trees whose sum is added to it."""
+    from sklearn.ensemble import HistGradientBoostingRegressor
+
+    rows = np.flatnonzero(weights)
+    model = HistGradientBoostingRegressor(early_stopping=False, random_state=seed, **settings)
+    with _libraries().limit(limits=1, user_api="openmp"):  # the folds have the threads
+        model.fit(x[rows], y[rows], weights[rows] if np.ptp(weights[rows]) else None)
+    grown = [own.nodes for [own] in model._predictors]
+    nodes = np.concatenate(grown)
+    state = {
+        "sizes": np.array(list(map(len, grown))),
+        **{f"{side}_child": np.where(nodes["is_leaf"], -1, nodes[side].astype(int)) for side in _SIDES},
+        **{"feature": nodes["feature_idx"], "threshold": nodes["num_threshold"]},
+        **{"value": nodes["value"].copy(), "impurity": 0},
+    }
+    return model._baseline_prediction.item(), unpacked(state, x.shape[1])
 
 
 def total(trees: Iterable[Tree], x: np.ndarray) -> Array:

@@ -64,7 +64,7 @@ def _read(
     plan: Boost, targets: list[str], spelling: Spelling
 ) -> tuple["pd.DataFrame", dict[str, list[str]], list[str]]:
     """The rows, the modalities, and the columns that were written with percent signs."""
-    from lora_ens.boosting.catalogue import TABLE, suited_to
+    from lora_ens.boosting.catalogue import TABLE, TEXT, suited_to
     from lora_ens.boosting.features import kind_of
     from lora_ens.cli.regression import values_of
 
@@ -96,7 +96,7 @@ def _read(
         logger.warning("Leaving out %d rows that have no %s.", missing, " or ".join(targets))
     for name in () if modalities else inputs:
         learner = suited_to(frame[name])
-        modalities.setdefault({TABLE: "table", "text": "text"}.get(learner, name), []).append(name)
+        modalities.setdefault({TABLE: "table", TEXT: "text"}.get(learner, name), []).append(name)
     return frame, modalities, values.percent
 
 

@@ -16,6 +16,7 @@ from lora_ens import LoraEnsError
 from lora_ens import UncertaintyBoostingRegressor as Regressor
 from lora_ens.boosting.learners.embedding import Embedder, embedder_for
 from lora_ens.boosting.learners.forest import Forest
+from lora_ens.boosting.learners.text_encoder import TextEncoder
 from lora_ens.engine.loading import pretrained
 
 
@@ -77,7 +78,8 @@ def test_sequences_of_vectors_with_gaps():
 
 def test_an_adapter_improves_on_the_head_alone(gpt2, tmp_path):
     head = check({"learner": "text_head", "backbone": gpt2.name}, texts, tmp_path / "head", bound=0.8)
-    adapter = check({"backbone": gpt2.name, "epochs": 8, "learning_rate": 0.005}, texts, tmp_path / "adapter")
+    learner = {"learner": "text", "backbone": gpt2.name, "epochs": 8, "learning_rate": 0.005}
+    adapter = check(learner, texts, tmp_path / "adapter")
     assert adapter.score(*texts(200, 2)) > head.score(*texts(200, 2))
 
 
@@ -86,6 +88,24 @@ def test_the_text_encoder_gains_by_its_adapters(gpt2, tmp_path):
     still = check(learner | {"learning_rate": 1e-9}, texts, tmp_path / "still")
     trained = check(learner | {"epochs": 8, "learning_rate": 0.005}, texts, tmp_path / "trained")
     assert trained.score(*texts(200, 2)) > still.score(*texts(200, 2))
+
+
+def reviews(rows, seed):
+    """Anagrams, between which a mean of letters can hardly tell, set a rating that ends at 5."""
+    random, worth = np.random.default_rng(seed), {"abcd": 2, "dcba": -2, "badc": 1, "cdab": -1, "acbd": 0}
+    words = random.choice(list(worth), (rows, 4))
+    rating = np.vectorize(worth.get)(words).sum(axis=1) + 4 + 0.1 * random.normal(size=rows)
+    return pd.DataFrame({"a": list(map(" ".join, words))}), rating.clip(max=5)
+
+
+def test_free_text_gets_the_encoder_which_weighs_exact_words_and_follows_a_scales_end(bert, tmp_path):
+    model = Regressor(learners={"all": {"backbone": bert}}, random_state=0).fit(*reviews(500, 0))
+    model.save_pretrained(tmp_path)
+    (new, truth), loaded = reviews(500, 1), Regressor.from_pretrained(tmp_path)
+    assert isinstance(model.committee_.stages[0].learner, TextEncoder)
+    assert loaded.score(new, truth) > 0.96
+    low, high = loaded.predict_interval(new)
+    assert np.mean((low <= truth) & (truth <= high)) > 0.86
 
 
 def test_text_columns_share_one_backbone_and_another_is_refused(tmp_path, monkeypatch):
@@ -154,7 +174,7 @@ def test_a_damaged_or_newer_file_is_refused(tmp_path):
     Regressor(learners=Forest(20)).fit(*numbers(30, 0)).save_pretrained(tmp_path)
     path = tmp_path / "boosting.safetensors"
     arrays = load_file(path)
-    newer = arrays["index.json"].tobytes().replace(b'"format_version": 3', b'"format_version": 9')
+    newer = arrays["index.json"].tobytes().replace(b'"format_version": 4', b'"format_version": 9')
     wild = {name: own + 10**6 if own.dtype == np.int32 else own for name, own in arrays.items()}
     for content, message in (
         (arrays | {"index.json": np.frombuffer(newer, np.uint8)}, "version 9"),

@@ -5,10 +5,12 @@ import pandas as pd
 import pytest
 import torch
 from sklearn.datasets import make_friedman1
+from sklearn.ensemble import HistGradientBoostingRegressor
 
 from lora_ens import LoraEnsError
 from lora_ens import UncertaintyBoostingRegressor as Regressor
-from lora_ens.boosting.learners.stacking import smooth_models
+from lora_ens.boosting import trees
+from lora_ens.boosting.learners.stacking import perceptrons, tree_models
 
 QUICK = {"all": {"learner": "forest", "trees": 40}}
 
@@ -31,6 +33,38 @@ def test_the_stack_beats_a_forest_by_far_on_a_smooth_table():
     assert np.mean((low <= y[600:]) & (y[600:] <= high)) == pytest.approx(0.9, abs=0.035)
 
 
+def test_soap_beats_plain_adam_on_correlated_columns(monkeypatch):
+    def columns(x):
+        return pd.DataFrame({"in": x.a, "out": x.a + 0.1 * x.b, "other": x.a + 0.1 * x.c})
+
+    def error():
+        return 1 - Regressor(random_state=0).fit(columns(X), X.b * X.c).score(columns(NEW), NEW.b * NEW.c)
+
+    ours = error()
+    monkeypatch.setattr(perceptrons, "MAX_ROTATED", 0)
+    assert ours < 0.3 * error()
+
+
+def test_on_a_large_table_boosting_on_histograms_beats_random_splits(shared_data, tmp_path, monkeypatch):
+    x = pd.read_csv(shared_data / "uci/power.csv.gz")
+    y, model = x.pop(x.columns[-1]), Regressor(learners={"all": {"folds": 2}}, random_state=0)
+    model.fit(x[:7000], y[:7000]).save_pretrained(tmp_path)
+    found = Regressor.from_pretrained(tmp_path).predict(x[7000:])
+    np.testing.assert_array_equal(found, model.predict(x[7000:]))
+    monkeypatch.setattr(tree_models, "RANDOM_SPLITS_UP_TO", 7000)
+    plain = model.fit(x[:7000], y[:7000]).predict(x[7000:])
+    assert np.std(found - y[7000:]) < 0.98 * np.std(plain - y[7000:])
+
+
+@pytest.mark.parametrize("weights", [np.arange(400) % 3, np.arange(400) % 2], ids=["uneven", "even"])
+def test_trees_boosted_on_histograms_predict_as_scikit_learns(weights):
+    x, y, new = X.to_numpy(np.float32), (X.a * X.b + 3).to_numpy(), np.ascontiguousarray(NEW, np.float32)
+    offset, grown = trees.boost(x, y, weights, 0, max_iter=5)
+    kept, twin = weights > 0, HistGradientBoostingRegressor(max_iter=5, random_state=0)
+    twin.fit(x[kept], y[kept], weights[kept])
+    np.testing.assert_allclose(offset + trees.total(grown, new), twin.predict(new), atol=1e-6)
+
+
 def test_the_stacks_sigma_follows_the_noise():
     model = Regressor(random_state=0).fit(X, X.b + NOISE * np.where(X.a > 0, 2, 0.2))
     sigma = model.predict(NEW, return_std=True)[1]
@@ -41,7 +75,7 @@ def test_the_networks_gradient_equals_autograds():
     random = np.random.default_rng(0)
     layers = [random.normal(size=(2, *shape)) for shape in ((4, 5), (6, 5), (6, 1))]
     x, y, ours = random.normal(size=(2, 7, 3)), random.normal(size=(2, 7)), list(map(np.empty_like, layers))
-    smooth_models.backpropagate(layers, x, y, ours)
+    perceptrons.backpropagate(layers, x, y, ours)
     twins, state = [torch.tensor(layer, requires_grad=True) for layer in layers], torch.tensor(x)
     for number, layer in enumerate(twins):
         state = (state.relu() if number else state) @ layer[:, :-1] + layer[:, -1:]

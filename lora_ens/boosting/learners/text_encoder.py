@@ -11,8 +11,10 @@ from torch import Tensor
 from lora_ens.boosting.features import is_gap
 from lora_ens.boosting.learner import Codes, Learner, Normal, State, Targets, fold_numbers
 from lora_ens.boosting.learners.networks import mean_and_sigma
+from lora_ens.boosting.learners.ngram_blend import Blend
 from lora_ens.boosting.learners.text import beta_nll, gaussian_head
 from lora_ens.confidence import Array
+from lora_ens.data.tokenization.ngrams import Vocabulary
 from lora_ens.engine.encoding.corpus import CachedCorpus, Corpus
 from lora_ens.engine.encoding.encoder import Encoder, shared_encoder
 from lora_ens.engine.stack import Stack
@@ -20,6 +22,14 @@ from lora_ens.settings import DEFAULT_ENCODER, TrainSettings, require_number
 from lora_ens.training.heads import first_adapted, fresh_member, outputs_of, standardising, train_with_heads
 
 HEAD_RATE = 1
+
+
+def _cells(frame: pd.DataFrame) -> list[list[str]]:
+    return [["" if is_gap(cell) else str(cell) for cell in row] for row in frame.itertuples(index=False)]
+
+
+def _texts(frame: pd.DataFrame) -> list[str]:
+    return list(map(" ".join, _cells(frame)))
 
 
 @dataclass(eq=False, repr=False)
@@ -36,9 +46,10 @@ class TextEncoder(Learner):
 
     def _corpus(self, frame: pd.DataFrame, kind: type[Corpus] = Corpus) -> Corpus:
         self.encoder_: Encoder = shared_encoder(self.backbone)  # held, so that it stays loaded
-        rows = [["" if is_gap(cell) else str(cell) for cell in row] for row in frame.itertuples(index=False)]
         return kind(
-            self.encoder_, self.encoder_.windowing(rows), first_adapted(self.encoder_, self.first_block)
+            self.encoder_,
+            self.encoder_.windowing(_cells(frame)),
+            first_adapted(self.encoder_, self.first_block),
         )
 
     def fit_held_out(self, frame: pd.DataFrame, targets: Targets, random: np.random.Generator) -> Normal:
@@ -58,17 +69,26 @@ class TextEncoder(Learner):
         def loss(outputs: Tensor, rows: list[int]) -> Tensor:
             return beta_nll(*mean_and_sigma(outputs), y[rows])
 
-        names = [f"text-{seed}" for seed in random.integers(2**31, size=len(kept))]
-        members = [fresh_member(name, encoder, corpus.first_block, self.rank) for name in names]
-        members, heads = train_with_heads(
-            corpus, members, basis @ heads, basis, kept * targets.weights, loss, settings, HEAD_RATE
-        )
-        adapters = [
-            {layer: [a.numpy(), b.numpy()] for layer, (a, b) in own.weights.items()} for own in members
-        ]
+        adapters, trained = [], []
+        for head, rows in zip(basis @ heads, kept):  # in turn, so that none reads the fold that it leaves out
+            fresh = fresh_member(f"text-{random.integers(2**31)}", encoder, corpus.first_block, self.rank)
+            [member], [head] = train_with_heads(
+                corpus, [fresh], head[None], basis, rows * targets.weights[None], loss, settings, HEAD_RATE
+            )
+            adapters.append({layer: [a.numpy(), b.numpy()] for layer, (a, b) in member.weights.items()})
+            trained.append(head)
         self.backbone = encoder.name  # a local folder must be found from any working directory
-        self.state_: State = {"adapters": adapters, "heads": heads, "fingerprint": encoder.fingerprint}
-        return self._held_out(corpus, self.folds_)
+        self.state_: State = {
+            "adapters": adapters,
+            "heads": np.stack(trained),
+            "fingerprint": encoder.fingerprint,
+        }
+        held_out = self._held_out(corpus, self.folds_)
+        self.blend_ = Blend.fit(_texts(frame), held_out.mean, targets, self.folds_)
+        return self._blended(frame, held_out, self.folds_)
+
+    def _blended(self, frame: pd.DataFrame, own: Normal, folds: Codes | None = None) -> Normal:
+        return own._replace(mean=self.blend_(_texts(frame), own.mean, folds)) if self.blend_ else own
 
     def _predicted(self, corpus: Corpus, members: slice, rows: Codes) -> Normal:
         """[members, rows], each."""
@@ -95,14 +115,16 @@ class TextEncoder(Learner):
 
     def predict(self, frame: pd.DataFrame) -> Normal:
         each = self._predicted(self._corpus(frame), slice(None), np.arange(len(frame)))
-        return Normal.mixture(list(map(Normal, *each)))
+        return self._blended(frame, Normal.mixture(list(map(Normal, *each))))
 
     def held_out_mean(self, frame: pd.DataFrame, rows: Codes) -> Array:
-        return self._held_out(self._corpus(frame), self.folds_[rows]).mean
+        folds = self.folds_[rows]
+        return self._blended(frame, self._held_out(self._corpus(frame), folds), folds).mean
 
     def state(self) -> State:
-        return self.state_
+        return self.state_ | {"blend": self.blend_}
 
     def restore(self, state: State) -> Self:
-        self.state_ = state
+        self.state_, saved = state, state.get("blend")
+        self.blend_ = Blend(Vocabulary(*saved[0]), *saved[1:]) if saved else None
         return self

@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+from pandas.util import hash_pandas_object
 from sklearn.model_selection import ShuffleSplit
 
 from lora_ens.boosting.learner import Normal, fold_numbers
@@ -28,6 +29,7 @@ FOLDS = 5
 UCI = ("concrete", "energy", "wine", "naval", "power", "protein")
 FILES = {"wine": "winequality-red.csv*", "reviews": "*clothing*.csv*"}  # the others start with their names
 TEST_SHARE, LARGE = 0.1, 5000  # rows
+FEW_COPIES = 0.01  # of the test rows
 REVIEW_TEXT = ["Title", "Review Text"]
 REVIEW_TABLE = ["Age", "Positive Feedback Count", "Division Name", "Department Name", "Class Name"]
 REVIEW_TARGET, REVIEW_GROUP = "Rating", "Clothing ID"
@@ -90,6 +92,10 @@ def _ours(split: Split, modalities: Any = None, learners: Any = None) -> tuple[P
     return passed, split.of_forecast(passed.whole(), seconds=seconds)
 
 
+def _are_copies(split: Split) -> np.ndarray:
+    return hash_pandas_object(split.test, index=False).isin(hash_pandas_object(split.train, index=False))
+
+
 def _numeric(name: str, path: Path, run: PeerRun) -> Table:
     frame = read_frame(path, {}, others=True)
     count = run.large_splits if len(frame) > LARGE else run.splits
@@ -97,17 +103,23 @@ def _numeric(name: str, path: Path, run: PeerRun) -> Table:
         Split(frame.iloc[train], frame.iloc[test], frame.columns[-1], None, 0)
         for train, test in ShuffleSplit(count, test_size=TEST_SHARE, random_state=0).split(frame)
     ]
-    ours, widening, flagged = [], [], []
+    ours, widening, flagged, covered = [], [], [], []
     for split in splits:
         passed, outcome = _ours(split)
         forecast = passed.whole()
         ours.append({Method.MEAN: split.training_mean(), Method.DEFAULT: outcome})
         widening.append(forecast.widening.sum() / (forecast.fused.sigma - forecast.widening).sum())
+        covered.append(split.test[split.target].between(*forecast.interval(LEVEL)))
         flagged.append(forecast.unfamiliar.mean())
     note = (
         f"{count} random 90/10 splits, pooled; all columns as one modality. The safeguards against shift add "
         f"{np.mean(widening):.1%} to our sigma, and flag {np.mean(flagged):.1%} of the rows."
     )
+    if np.mean(copies := np.concatenate([_are_copies(split) for split in splits])) > FEW_COPIES:
+        note += (
+            f" {copies.mean():.0%} of the test rows are copies of training rows; we cover "
+            f"{np.concatenate(covered)[~copies].mean():.1%} of the others."
+        )
     results = gather([*ours, *_peers(run, splits, [])])
     return summary.scores(f"{name}: {len(frame):,} rows", note, results, Method.DEFAULT)
 

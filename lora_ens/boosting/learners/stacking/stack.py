@@ -10,20 +10,23 @@ from scipy.optimize import nnls
 from lora_ens.boosting.features import encode, fit_encoding
 from lora_ens.boosting.learner import Codes, Learner, Normal, State, Targets, fold_numbers
 from lora_ens.boosting.learners.stacking.base import BaseModel, Folded
-from lora_ens.boosting.learners.stacking.smooth_models import Linear, Networks
+from lora_ens.boosting.learners.stacking.linear import Linear
+from lora_ens.boosting.learners.stacking.perceptrons import Networks
 from lora_ens.boosting.learners.stacking.tree_models import BoostedTrees, ExtraTrees
 from lora_ens.confidence import Array
 from lora_ens.settings import require_number
 
 MODELS: dict[str, type[BaseModel]] = {
     "extra trees": ExtraTrees,
+    "extra trees after linear": ExtraTrees,
     "boosted trees": BoostedTrees,
     "networks": Networks,
     "linear": Linear,
 }
 MARGIN = 0.25  # of a column's range: how far past it the smooth models extrapolate
 FOLDS, LARGE_FOLDS, LARGE = 8, 5, 5000  # the last in rows
-SIGMA_TREES = 10  # a fold
+CLEAR_GAIN = 0.9  # as a ratio of squared errors
+SIGMA_TREES, LARGE_SIGMA_TREES = 20, 10  # a fold
 MIN_GROUPS_FOR_PAIRS, PAIRED_SHARE, MAX_PAIRED = 50, 0.2, 1500
 
 
@@ -35,6 +38,17 @@ def _shares(means: Array, y: Array, weights: Array) -> Array:
     system = np.vstack([errors, np.eye(count) * np.sqrt(2 / len(y)), np.ones(count)])
     solved = nnls(system, np.append(np.zeros(len(system) - 1), 1))[0]
     return solved / solved.sum()
+
+
+def _fit_models(rows: Folded, random: np.random.Generator) -> tuple[dict[str, BaseModel], Array]:
+    """With their held-out predictions. Boosting starts from the linear model if that helps extra trees."""
+    straight = (linear := Linear()).fit(rows, random)
+    forests = [ExtraTrees(), ExtraTrees(linear)]
+    means = [own.fit(rows, random) for own in forests]
+    plain, started = (rows.weights @ (rows.y - own) ** 2 for own in means)
+    others = [BoostedTrees(linear if started < CLEAR_GAIN * plain else None), Networks()]
+    means += [*(own.fit(rows, random) for own in others), straight]
+    return dict(zip(MODELS, [*forests, *others, linear])), np.column_stack(means)
 
 
 def _second_folds(groups: Codes, folds: Codes, random: np.random.Generator) -> Codes:
@@ -74,32 +88,39 @@ class StackedModels(Learner):
             folds,
             _second_folds(targets.groups, folds, random),
         )
-        self.models_ = [model() for model in MODELS.values()]
-        means = np.column_stack([model.fit(rows, random) for model in self.models_])
+        self.models_, means = _fit_models(rows, random)
         self.shares_, mean = _shares(means, y, weights), np.empty(len(y))
         for left in (folds == fold for fold in rows.numbers):
             mean[left] = means[left] @ _shares(means[~left], y[~left], weights[~left])
-        self.errors_ = ExtraTrees(SIGMA_TREES, max(5, int(len(y) ** 0.35)))
+        self.errors_ = ExtraTrees(
+            None, SIGMA_TREES if len(y) <= LARGE else LARGE_SIGMA_TREES, max(5, int(len(y) ** 0.35))
+        )
         signs = self._signs(rows.x, means, mean)
         size = self.errors_.fit(rows._replace(x=signs, y=np.abs(y - mean)), random)
         self.averaging_gain = self._averaging_gain(rows, means, size)
         return self._normal(mean, size)
 
     def _averaging_gain(self, rows: Folded, means: Array, size: Array) -> float:
-        """Half the squared gap between two folds' models is the variance that averaging many would remove."""
-        paired, size = rows.seconds >= 0, size + 0.1 * size.mean() + 1e-12
-        if not paired.any():
+        """How far the mean of two folds' models lowers (error / sigma)², carried on to the mean of all.
+
+        The part that averaging removes falls as one over the number of models.
+        """
+        if not (paired := rows.seconds >= 0).any():
             return 0.0
-        gaps = (
-            (self._means(rows.x[paired], rows.seconds[paired]) - means[paired]) @ self.shares_ / size[paired]
-        )
-        errors = (rows.y - means @ self.shares_) / size
-        share = np.mean(gaps**2) / 2 / (np.mean(errors**2) + 1e-12)
-        return float(share * (1 - 1 / len(rows.numbers)) * len(gaps) / (len(gaps) + 20))
+        x, seconds = rows.x[paired], rows.seconds[paired]
+        mean = (others := self._means(x, seconds)) @ self.shares_
+        sizes = np.stack([size[paired], self.errors_.predict(self._signs(x, others, mean), seconds)])
+        sizes += 0.1 * size.mean() + 1e-12
+        errors = rows.y[paired] - np.stack([means[paired] @ self.shares_, mean])
+        one, two = np.mean((errors / sizes) ** 2), np.mean((errors.sum(axis=0) / sizes.sum(axis=0)) ** 2)
+        share = 2 * max(0, one - two) / (one + 1e-12)
+        return float(share * (1 - 1 / len(rows.numbers)) * len(x) / (len(x) + 20))
 
     def predict(self, frame: pd.DataFrame) -> Normal:
         x, found = self._encoded(frame), []
-        for fold, means in enumerate(np.stack([model.predict_each(x) for model in self.models_], axis=2)):
+        for fold, means in enumerate(
+            np.stack([model.predict_each(x) for model in self.models_.values()], axis=2)
+        ):
             mean = means @ self.shares_
             found.append((mean, self.errors_.predict_one(fold, self._signs(x, means, mean))))
         return self._normal(*np.mean(found, axis=0))
@@ -109,13 +130,15 @@ class StackedModels(Learner):
 
     def disagreement(self, frame: pd.DataFrame) -> Array:
         x = self._encoded(frame)
-        return self.scale_ * np.vstack([model.predict_each(x) for model in self.models_[:-1]]).std(axis=0)
+        return self.scale_ * np.vstack(
+            [model.predict_each(x) for model in [*self.models_.values()][:-1]]
+        ).std(axis=0)
 
     def _encoded(self, frame: pd.DataFrame) -> np.ndarray:
         return np.ascontiguousarray(encode(self.encoding_, frame).clip(*self.range_), np.float32)
 
     def _means(self, x: np.ndarray, folds: Codes) -> Array:
-        return np.column_stack([model.predict(x, folds) for model in self.models_])
+        return np.column_stack([model.predict(x, folds) for model in self.models_.values()])
 
     def _signs(self, x: np.ndarray, means: Array, mean: Array) -> np.ndarray:
         """What the size of an error is learned from. The linear model's gap is mostly its own bias."""
@@ -131,13 +154,13 @@ class StackedModels(Learner):
             "range": self.range_,
             "scale": self.scale_,
             "shares": self.shares_,
-            "models": {name: model.state() for name, model in zip(MODELS, self.models_)},
+            "models": {name: model.state() for name, model in self.models_.items()},
             "errors": self.errors_.state(),
         }
 
     def restore(self, state: State) -> Self:
         self.encoding_, self.range_ = state["encoding"], state["range"]
         self.scale_, self.shares_, features = state["scale"], state["shares"], len(self.encoding_["centre"])
-        self.models_ = [model().restore(state["models"][name], features) for name, model in MODELS.items()]
+        self.models_ = {name: MODELS[name]().restore(own, features) for name, own in state["models"].items()}
         self.errors_ = ExtraTrees().restore(state["errors"], features + 3)
         return self
