@@ -16,6 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 ONEDNN = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+# There the default BLAS matches oneDNN, and needs no repacking of a transposed weight.
+AVX2_ONLY = torch.backends.cpu.get_cpu_capability() == "AVX2"
 TYPICAL_ROWS = 128
 # oneDNN and torch each keep code for the last 1,024 shapes, at 0.6 MB a shape. A training pass in bf16 has
 # about 40, and compiling them again at each block would double its time on a CPU with AMX.
@@ -86,7 +88,10 @@ class FloatWeight(NamedTuple):
         return matmul(x, self.unpack(), bias)
 
     def transposed_product(self, gradient: Tensor) -> Tensor:
-        return matmul(gradient, self.unpack().to_dense().T)
+        weight = self.unpack().to_dense()
+        if AVX2_ONLY and weight.is_cpu:
+            return gradient.to(weight.dtype) @ weight
+        return matmul(gradient, weight.T)
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:

@@ -87,6 +87,12 @@ def test_gradients_equal_peft(backbone, activated, pass_tokens, first_block, eac
     check_gradients(backbone, ensemble, tmp_path, pass_tokens)
 
 
+@pytest.mark.parametrize("avx2_only", [False, True])
+def test_gradients_equal_peft_by_either_matmul(gpt2, avx2_only, monkeypatch, tmp_path):
+    monkeypatch.setattr(matmul, "AVX2_ONLY", avx2_only)
+    check_gradients(gpt2, random_ensemble(gpt2), tmp_path)
+
+
 @both_kinds
 @pytest.mark.parametrize("ranks", [0, 128], ids=["by-span", "masked"])
 def test_training_in_bf16_follows_the_float32_gradient(backbone, activated, ranks, monkeypatch):
