@@ -15,14 +15,14 @@ class CostRun:
         ensemble: A saved ensemble.
         data: A table of labelled examples.
         limit: How many of them to use.
-        of: interfaces, precisions or latency.
+        of: interfaces, precisions, latency, or trust: all that calibration and the detection of shift add.
         backbone: For latency, that of the long request. It must take over 2,000 tokens.
     """
 
     ensemble: str
     data: str
     limit: int = 64
-    of: Literal["interfaces", "precisions", "latency"] = "interfaces"
+    of: Literal["interfaces", "precisions", "latency", "trust"] = "interfaces"
     backbone: str = "HuggingFaceTB/SmolLM2-135M"
 
 
@@ -33,6 +33,8 @@ def main(plan: CostRun, columns: Columns) -> None:
         print_tables([costs.interfaces(plan.ensemble, examples, plan.limit)])
     elif plan.of == "latency":
         print_tables([costs.latency(plan.ensemble, plan.backbone, examples[: plan.limit])])
+    elif plan.of == "trust":
+        print_tables([costs.trust(plan.ensemble, examples[: plan.limit])])
     else:
         print_tables([costs.precisions(plan.ensemble, examples[: plan.limit])])
 

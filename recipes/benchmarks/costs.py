@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -19,13 +20,14 @@ from urllib.request import ProxyHandler, Request, build_opener
 import numpy as np
 import psutil
 
+from benchmarks import manifest_of
 from benchmarks.speed.comparison import in_fresh_process
 from lora_ens.data import Example, write_table
 from lora_ens.errors import LoraEnsError
 from lora_ens.evaluation.table import Cell, Table
 from lora_ens.settings import Precision
 
-CLIENTS = 16
+CLIENTS, ROUNDS = 16, 3
 LONG_TOKENS, PAUSE_SECONDS = 2000, 0.5
 COMMAND = [sys.executable, "-m", "lora_ens"]
 
@@ -173,3 +175,18 @@ def precisions(folder: str, examples: Sequence[Example]) -> Table:
     note = "Memory is the process's resident size after one prompt. Drift is in the gold answer's likelihood."
     header = ["precision", "memory", "time", "mean drift", "largest drift", "same answer"]
     return Table(f"Precisions, on {len(examples)} prompts", note, header, rows)
+
+
+def trust(folder: str, examples: Sequence[Example]) -> Table:
+    """Against a copy without novelty, spans, no answer or calibration, in paired rounds."""
+    with TemporaryDirectory() as scratch:
+        bare = shutil.copytree(folder, Path(scratch, "bare"))
+        manifest = manifest_of(bare) | dict.fromkeys(["detector", "extraction", "calibration", "threshold"])
+        (bare / "ensemble.json").write_text(json.dumps(manifest))
+        jobs = [partial(_library, own, examples) for own in (folder, str(bare))]
+        ours, plain = np.array([[in_fresh_process(job)["seconds"] for job in jobs] for _ in range(ROUNDS)]).T
+    cells: list[Cell] = [
+        *(f"{np.median(own):.1f} s" for own in (ours, plain)),
+        f"{np.median(ours / plain) - 1:+.0%}",
+    ]
+    return Table(f"Trust, on {len(examples)} prompts", "", ["with", "without", "added"], [cells])

@@ -228,6 +228,16 @@ def test_precisions_are_compared_with_fp32(recipe, trained, monkeypatch):
     assert float(drift["nf4"]) > float(drift["fp32"]) == 0
 
 
+def test_trust_is_timed_against_a_copy_without_it(recipe, trained, monkeypatch):
+    def job(own):
+        [p] = LoraEnsemble.from_pretrained(own.args[0]).predict(own.args[1][:1])
+        return {"seconds": 2 if p.novelty is p.confidence is None else 3}
+
+    monkeypatch.setattr(costs, "in_fresh_process", job)
+    pd.DataFrame(labelled(0, 4)).to_csv("qa.csv")
+    assert "+50%" in recipe("costs.py", "--ensemble", trained, "--data", "qa.csv", "--of", "trust")
+
+
 def test_savings_are_compared_with_the_first(recipe, trained):
     pd.DataFrame(labelled(400, 420)).to_csv("qa.csv")
     savings = "[{}, {estimator: single, precision: w8a8}]"
