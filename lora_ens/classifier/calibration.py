@@ -14,8 +14,9 @@ from lora_ens.confidence.novelty import Novelty
 from lora_ens.confidence.scaling import Scaling
 
 # Of held-out rows. An out-of-scope request is worded like any other, so the limit must lie close.
-UNFAMILIAR_SHARE = 0.035
-CUTS = np.linspace(0.5, 0.1, 17)
+UNFAMILIAR_SHARE = 0.04
+CUTS = np.linspace(0.5, 0.04, 47)
+MIN_FOR_OWN_CUT = 10  # rows that have the label
 MEASURES = ("likelihood", "log_likelihood")
 
 
@@ -34,8 +35,21 @@ class Decisions(NamedTuple):
         return np.where(self.unfamiliar, 0, self.confidence)
 
 
-def _f1(chosen: Truth, truth: Truth) -> float:
-    return 2 * int((chosen & truth).sum()) / max(1, int(chosen.sum() + truth.sum()))
+def _best_cuts(probabilities: Array, truth: Truth, never_empty: bool) -> Array:
+    """For each label, by micro F1 plus macro F1. Under one cut-off for all, a rare label is seldom chosen."""
+    forced = never_empty & (probabilities == probabilities.max(axis=1, keepdims=True))
+    choices = ((probabilities >= cut) | forced for cut in CUTS)
+    # [cuts, labels], each. F1 is twice the first over the second.
+    hits, sizes = np.stack([((own & truth).sum(axis=0), own.sum(axis=0)) for own in choices], axis=1)
+    sizes = np.maximum(1, sizes + truth.sum(axis=0))
+    common, labels = (hits.sum(axis=1) / sizes.sum(axis=1)).argmax(), np.arange(truth.shape[1])
+    places = np.full(len(labels), common)
+    for _ in range(3):  # micro F1 ties the labels together, so it is linearised at the present cuts
+        total = sizes[places, labels].sum()
+        micro = (hits - sizes * hits[places, labels].sum() / total) / total
+        best = (micro + hits / sizes / len(labels)).argmax(axis=0)
+        places = np.where(truth.sum(axis=0) >= MIN_FOR_OWN_CUT, best, common)
+    return CUTS[places]
 
 
 @dataclass(frozen=True)
@@ -46,7 +60,7 @@ class Calibration:
     least_likely: Array  # for each held-out row, the least probability of its labels
     groups: int
     # With several labels a row:
-    cut: float = np.inf  # the probability from which one is chosen
+    cut: float | Array = np.inf  # the probability from which each is chosen
     never_empty: bool = True
     whole: Calibrator | None = None  # that all of them are right
 
@@ -59,8 +73,8 @@ class Calibration:
         found = cls(scaling, novelty, float(unit), least, len(np.unique(groups)))
         if not several:
             return found
-        options = (replace(found, cut=float(cut), never_empty=bool(truth.any(axis=1).all())) for cut in CUTS)
-        found = max(options, key=lambda own: _f1(own.chosen(probabilities), truth))
+        never_empty = bool(truth.any(axis=1).all())
+        found = replace(found, cut=_best_cuts(probabilities, truth, never_empty), never_empty=never_empty)
         chosen = found.chosen(probabilities)
         with suppress(CannotCalibrate):
             right = (chosen == truth).all(axis=1).tolist()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lora_ens.classifier.lexicon import Lexicon
 from lora_ens.classifier.texts import Cells
 from lora_ens.confidence.centroids import Centroids
 from lora_ens.data.progress import progress
@@ -22,7 +23,7 @@ ROWS_AT_ONCE = 1024
 class Scores(NamedTuple):
     """One for each row."""
 
-    logits: np.ndarray  # [rows, classes]: the members' mean
+    logits: np.ndarray  # [rows, classes]: the members' mean, plus the lexicon's
     distances: np.ndarray
 
     def only(self, rows: Any) -> "Scores":
@@ -32,6 +33,7 @@ class Scores(NamedTuple):
 class Reading(NamedTuple):
     scores: Scores
     by_member: np.ndarray  # [members, rows, classes]
+    with_lexicon: np.ndarray  # the same, each plus the lexicon's logits
     vectors: np.ndarray  # [rows, width]
 
 
@@ -41,9 +43,10 @@ class Committee:
     members: list[Member]
     first_block: int
     centroids: Centroids
+    lexicon: Lexicon | None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Committee, (self.encoder, self.members, self.first_block, self.centroids)
+        return Committee, (self.encoder, self.members, self.first_block, self.centroids, self.lexicon)
 
     @cached_property
     def _stacked(self) -> tuple[Stack, np.ndarray]:
@@ -59,9 +62,9 @@ class Committee:
                 vectors = corpus.vectors(stack, range(len(texts))[start : start + ROWS_AT_ONCE])
                 logits, distances = outputs_of(vectors, heads), self.centroids.distances(vectors)
                 advance(vectors.shape[1])
-                yield Reading(
-                    Scores(logits.mean(axis=0), distances.mean(axis=0)), logits, vectors.mean(axis=0)
-                )
+                added = self.lexicon(texts[start : start + ROWS_AT_ONCE]) if self.lexicon else 0
+                scores = Scores(logits.mean(axis=0) + added, distances.mean(axis=0))
+                yield Reading(scores, logits, logits + added, vectors.mean(axis=0))
 
     def scores(self, texts: Sequence[Cells]) -> Scores:
         return Scores(*map(np.concatenate, zip(*(own.scores for own in self.readings(texts)))))

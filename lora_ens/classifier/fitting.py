@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lora_ens.classifier.committee import Committee, Scores
 from lora_ens.classifier.labels import Labels, Truth
+from lora_ens.classifier.lexicon import fit_lexicon
 from lora_ens.classifier.logistic import Logistic, cross_entropy
 from lora_ens.classifier.texts import Cells
 from lora_ens.confidence import Array
@@ -81,16 +82,18 @@ def fit_committee(
     def held_out(heads: np.ndarray) -> np.ndarray:
         return outputs_of(vectors, heads)[left_out]
 
+    def loss_of(logits: np.ndarray) -> float:
+        return Scaling.fit(logits, rows.truth, rows.weights, several)[1]
+
     paths = np.array([list(map(own.fit, PENALTIES)) for own in regressions(vectors)]).swapaxes(0, 1)
     # The mean of the two heads ranks errors better than either.
-    heads = min(
-        (paths + trained) / 2,
-        key=lambda own: Scaling.fit(held_out(own), rows.truth, rows.weights, several)[1],
-    )
+    heads = min((paths + trained) / 2, key=lambda own: loss_of(held_out(own)))
+    logits, given = held_out(heads), rows._replace(weights=rows.weights / rows.weights.mean())
+    lexicon, added = fit_lexicon(*given, folds, several, lambda own: loss_of(logits + own)) or (None, 0)
     members = [
         member.with_head(torch.tensor(own[:-1].T), torch.tensor(own[-1]))
         for member, own in zip(members, heads)
     ]
     centroids = Centroids.fit(vectors, truth, weights > 0)
-    scores = Scores(held_out(heads), centroids.distances(vectors)[left_out])
-    return Committee(encoder, members, first_block, centroids), scores
+    scores = Scores(logits + added, centroids.distances(vectors)[left_out])
+    return Committee(encoder, members, first_block, centroids, lexicon), scores

@@ -1,6 +1,7 @@
-"""Heads as logistic regressions on members' vectors."""
+"""Logistic regressions, on members' vectors or on n-grams."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,29 @@ def cross_entropy(logits: Tensor, truth: Tensor, several: bool) -> Tensor:
     return logits.logsumexp(dim=-1) - (truth * logits).sum(dim=-1)
 
 
+def prior_head(inputs: int, truth: np.ndarray) -> Tensor:
+    """[inputs, classes]: only the last row, the bias, is set."""
+    head = torch.zeros(inputs, truth.shape[1])
+    head[-1] = torch.tensor((truth.sum(axis=0) + 0.5) / (len(truth) + 1)).logit()
+    return head
+
+
+def descend(
+    head: Tensor, x: Any, truth: np.ndarray, weights: np.ndarray, penalty: float, several: bool
+) -> None:
+    """Move `head` towards the least loss. `x` is an array, sparse or not, whose last column is 1."""
+    targets, shares = (torch.tensor(own, dtype=torch.float32) for own in (truth, weights))
+
+    def loss() -> Tensor:
+        logits = torch.from_numpy(x @ head.numpy())
+        slopes = shares[:, None] * ((logits.sigmoid() if several else logits.softmax(dim=1)) - targets)
+        head.grad = torch.from_numpy(x.T @ slopes.numpy())
+        head.grad[:-1] += penalty * head[:-1]
+        return shares @ cross_entropy(logits, targets, several) + penalty / 2 * head[:-1].square().sum()
+
+    torch.optim.LBFGS([head], max_iter=ITERATIONS, history_size=10, line_search_fn="strong_wolfe").step(loss)
+
+
 @dataclass
 class Logistic:
     """Each `fit` starts from the last, so a path of falling penalties is cheap."""
@@ -29,8 +53,7 @@ class Logistic:
     several: bool
 
     def __post_init__(self) -> None:
-        self.head = torch.zeros(len(self.basis), self.truth.shape[1])
-        self.head[-1] = torch.tensor((self.truth.sum(axis=0) + 0.5) / (len(self.truth) + 1)).logit()
+        self.head = prior_head(len(self.basis), self.truth)
 
     @property
     def _standardised(self) -> np.ndarray:
@@ -44,26 +67,7 @@ class Logistic:
         directions = sums / (np.linalg.norm(sums, axis=0) + 1e-6)
         return self.basis @ np.vstack([STARTING_SCALE * directions, self.head[-1]])
 
-    @torch.enable_grad()
     def fit(self, penalty: float) -> np.ndarray:
         """[width + 1, classes], with the bias last."""
-        x = torch.tensor(self._standardised)
-        truth, weights = (torch.tensor(own, dtype=torch.float32) for own in (self.truth, self.weights))
-        optimizer = torch.optim.LBFGS(
-            [head := self.head.requires_grad_()],
-            max_iter=ITERATIONS,
-            history_size=10,
-            line_search_fn="strong_wolfe",
-        )
-
-        def loss() -> Tensor:
-            optimizer.zero_grad()
-            total = (
-                weights @ cross_entropy(x @ head, truth, self.several)
-                + penalty / 2 * head[:-1].square().sum()
-            )
-            total.backward()
-            return total
-
-        optimizer.step(loss)
-        return self.basis @ head.detach().numpy()
+        descend(self.head, self._standardised, self.truth, self.weights, penalty, self.several)
+        return self.basis @ self.head.numpy()

@@ -135,7 +135,7 @@ class LoraEnsembleClassifier(ClassifierMixin, BaseEstimator):
         own = self._fitted
         return [
             record
-            for scores, by_member, _ in own.committee.readings(self._texts(X))
+            for scores, _, by_member, _ in own.committee.readings(self._texts(X))
             for record in assessments(
                 own.calibration(scores), by_member, own.calibration, own.labels, own.threshold
             )

@@ -11,16 +11,18 @@ from huggingface_hub import ModelCardData
 from lora_ens.classifier.calibration import Calibration
 from lora_ens.classifier.committee import Committee, Scores
 from lora_ens.classifier.labels import Labels, Truth
+from lora_ens.classifier.lexicon import Lexicon
 from lora_ens.confidence.abstention import Threshold
 from lora_ens.confidence.centroids import Centroids
 from lora_ens.data import model_hub
 from lora_ens.data.records import reading_record, write_record
+from lora_ens.data.tokenization.ngrams import Vocabulary
 from lora_ens.engine.distributed import Device
 from lora_ens.engine.encoding.encoder import shared_encoder
 from lora_ens.engine.member_folder import MemberFolder
 from lora_ens.errors import LoraEnsError
 
-VERSIONS = (1,)
+VERSIONS = (1, 2)  # 2 adds the lexicon, and a cut-off for each class
 
 
 class HeldOut(NamedTuple):
@@ -62,6 +64,7 @@ def save(path: Path, settings: dict[str, Any], fitted: Fitted, backbone: str) ->
         "members": [[own.name, own.checksum] for own in members],
         "first_block": committee.first_block,
         "centroids": committee.centroids,
+        "lexicon": committee.lexicon,
         "labels": asdict(fitted.labels),
         "columns": fitted.columns,
         "calibration": asdict(fitted.calibration),
@@ -81,8 +84,10 @@ def load(path: Path, backbone: str | None, device: Device) -> tuple[dict[str, An
         members = folder.members(dict(record["members"]), with_head=True)
         encoder, (marks, groups, scores, truth) = shared_encoder(name, device=device), record["held_out"]
         encoder.require_same(record["fingerprint"], record["backbone"], path)
+        saved = record.get("lexicon")
+        lexicon = saved and Lexicon(Vocabulary(*saved[0]), *saved[1:])
         return record["settings"] | {"backbone": encoder.name}, Fitted(
-            Committee(encoder, members, record["first_block"], Centroids(*record["centroids"])),
+            Committee(encoder, members, record["first_block"], Centroids(*record["centroids"]), lexicon),
             Labels(**record["labels"]),
             record["columns"],
             Calibration.from_saved(record["calibration"]),

@@ -3,9 +3,13 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit
+from sklearn.metrics import f1_score
 from tiny import messages
 
 from lora_ens import LoraEnsembleClassifier as Classifier
+from lora_ens.classifier.calibration import Calibration
+from lora_ens.classifier.committee import Scores
 from lora_ens.confidence.abstention import TargetOutOfReach
 from lora_ens.confidence.centroids import Centroids
 from lora_ens.confidence.scaling import Scaling
@@ -115,3 +119,13 @@ def test_a_point_between_the_topics_of_one_class_is_far():
     points = np.random.default_rng(0).normal(0, 0.1, (1, 60, 8)) + np.eye(8)[np.arange(60) % 2]
     centroids = Centroids.fit(points, np.ones((60, 1), bool), np.ones((1, 60), bool))
     assert centroids.distances(points.mean(axis=1, keepdims=True)) > np.median(centroids.distances(points))
+
+
+def test_a_rare_label_gets_a_cut_off_of_its_own():
+    random = np.random.default_rng(0)
+    logits = random.normal(size=(8000, 3)) * [3, 3, 1] - [0, 0, 3.5]
+    truth = random.random(logits.shape) < expit(logits)
+    known, new = Scores(logits[:4000], random.random(4000)), Scores(logits[4000:], np.zeros(4000))
+    calibration = Calibration.fit(known, truth[:4000], np.ones(4000), np.arange(4000), several=True)
+    common, _, rare = f1_score(truth[4000:], calibration(new).chosen, average=None)
+    assert common > 0.8 and rare > 0.15

@@ -26,6 +26,7 @@ import sizes
 from benchmarks import costs
 from benchmarks.regression import peers, scale
 from benchmarks.speed import comparison, contenders, workloads
+from lora_ens import LoraEnsemble
 from lora_ens.evaluation.rows import Evaluation
 
 RECIPES = Path(__file__).parents[2] / "recipes"
