@@ -99,7 +99,9 @@ def reviews(rows, seed):
 
 
 def test_free_text_gets_the_encoder_which_weighs_exact_words_and_follows_a_scales_end(bert, tmp_path):
-    model = Regressor(learners={"all": {"backbone": bert}}, random_state=0).fit(*reviews(500, 0))
+    products = np.maximum(np.arange(500), 70)  # one has many reviews
+    model = Regressor(learners={"all": {"backbone": bert}}, random_state=0)
+    model.fit(*reviews(500, 0), groups=products)
     model.save_pretrained(tmp_path)
     (new, truth), loaded = reviews(500, 1), Regressor.from_pretrained(tmp_path)
     assert isinstance(model.committee_.stages[0].learner, TextEncoder)

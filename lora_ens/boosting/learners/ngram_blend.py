@@ -6,7 +6,6 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy.optimize import nnls
 
-from lora_ens.boosting.fusion import effective_groups
 from lora_ens.boosting.learner import Codes, Targets
 from lora_ens.boosting.ridge import fit_folds
 from lora_ens.confidence import Array
@@ -14,12 +13,12 @@ from lora_ens.data.tokenization.ngrams import Vocabulary
 
 PENALTIES = np.logspace(-1, 1, 5)
 MAX_NGRAMS = 100_000
-GROUPS_A_PIECE, MAX_PIECES = 100, 6  # of the link
+GROUPS_A_PIECE, MAX_PIECES = 50, 6  # of the link
 
 
 def _monotone_link(x: Array, targets: Targets) -> Array:
     """[2, knots]: the rising, piecewise linear function of least squared error."""
-    pieces = int(np.clip(effective_groups(targets.groups) / GROUPS_A_PIECE, 1, MAX_PIECES))
+    pieces = min(len(np.unique(targets.groups)) // GROUPS_A_PIECE, MAX_PIECES)
     knots = np.unique(np.quantile(x, np.linspace(0, 1, pieces + 1)))
     ramps = ((x[:, None] - knots[:-1]) / np.diff(knots)).clip(0, 1)
     terms, roots = np.column_stack([np.ones(len(x)), -np.ones(len(x)), ramps]), np.sqrt(targets.weights)
@@ -38,7 +37,7 @@ class Blend(NamedTuple):
     @classmethod
     def fit(cls, texts: Sequence[str], means: Array, targets: Targets, folds: Codes) -> Self | None:
         """`means` are held-out predictions. None where there are too few rows to learn from."""
-        if effective_groups(targets.groups) < GROUPS_A_PIECE / 2:
+        if len(np.unique(targets.groups)) < GROUPS_A_PIECE:
             return None
         vocabulary = Vocabulary.fit(rows := [[own] for own in texts], targets.groups, MAX_NGRAMS)
         if not len(vocabulary.buckets):
