@@ -11,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import PeftModel
-from tiny import build_encoder, messages, random_ensemble
+from tiny import build_encoder, messages, random_ensemble, run_script
 from transformers import AutoModel, AutoTokenizer
 
 from lora_ens import LoraEnsemble, LoraEnsError
@@ -123,3 +123,20 @@ def test_a_label_that_cannot_be_saved_leaves_the_earlier_model(model, bert, tmp_
     with pytest.raises(LoraEnsError, match="holds a Timestamp"):
         Classifier(bert, 2).fit(messages(0, 8)[0], days).save_pretrained(tmp_path)
     assert Classifier.from_pretrained(tmp_path).assess(TEXTS) == model.assess(TEXTS)
+
+
+MANY_SHAPES = """
+import sys, psutil
+from lora_ens.engine.encoding.corpus import Corpus
+from lora_ens.engine.encoding.encoder import shared_encoder
+encoder = shared_encoder(sys.argv[1], device="cpu")
+for lengths in (range(1, 30), range(30, 200)):
+    for length in lengths:
+        Corpus(encoder, encoder.windowing([["a" * length]]), 2).vectors(None, [0])
+    print(psutil.Process().memory_info().rss / 1e6)
+"""
+
+
+def test_memory_does_not_grow_with_each_new_length_of_text(bert):
+    before, after = map(float, run_script(MANY_SHAPES, bert).split())
+    assert after - before < 20

@@ -19,6 +19,7 @@ from lora_ens.engine.forward_context import Factors, ForwardContext, Segments
 from lora_ens.engine.frozen import FrozenModel, full_name
 from lora_ens.engine.loading import pretrained
 from lora_ens.engine.loading.parity import TOLERANCE
+from lora_ens.engine.matmul import uses_onednn
 from lora_ens.engine.preemption import pause
 from lora_ens.errors import LoraEnsError, first_line
 
@@ -72,6 +73,7 @@ class Encoder(FrozenModel):
             for name, own in model.named_modules()
             if isinstance(own, nn.ModuleList) and len(own) == model.config.num_hidden_layers
         )
+        uses_onednn(self.device)  # bounds oneDNN's caches, which the model's own GELU would set up unbounded
         texts, outputs = self.windowing([["One."], ["A longer text, so that one is padded."]]), []
         sample = Padded(texts, torch.device("cpu"))
         with blocks[0].register_forward_hook(lambda _, __, output: outputs.append(output)):
