@@ -1,4 +1,4 @@
-from benchmarks.classification import intents, larger
+from benchmarks.classification import intents, larger, memory
 from benchmarks.classification.plan import ClassifierRun
 from lora_ens.cli.arguments import run
 from lora_ens.evaluation.table import print_tables
@@ -9,6 +9,7 @@ EXPERIMENTS = {
     "label_issues": intents.flipped_labels,
     "select": intents.selecting,
     "speed": intents.speed,
+    "memory": memory.measure,
     "emotions": larger.emotions,
     "judged": larger.judged,
 }
