@@ -84,9 +84,8 @@ class Plan:
         stages = []
         for modality, columns in self.modalities.items():
             learner, random = clone(self.learners[modality]), stream(self.seed, modality)
-            stages.append(
-                Stage.fit(modality, columns, learner, frame, boosted, random, reads_tables(learner))
-            )
+            options = {"with_shifts": reads_tables(learner), "alone": len(self.modalities) == 1}
+            stages.append(Stage.fit(modality, columns, learner, frame, boosted, random, **options))
             boosted = targets._replace(weights=targets.weights * stages[-1].row_weights(by, targets.y))
         residuals = fit_residuals(stages, frame, targets, self.seed) if on_residuals else None
         if groups is not None and (count := codes.max() + 1) < FEW_GROUPS:

@@ -51,6 +51,8 @@ class Learner(BaseEstimator, ABC):
 
     # The share of the held-out squared error that new rows are spared, as they get the mean of more models.
     averaging_gain = 0.0
+    # The same with what the mean of more sigmas adds, which is lost when other modalities are fused in.
+    averaging_gain_alone = 0.0
 
     @abstractmethod
     def fit_held_out(self, frame: pd.DataFrame, targets: Targets, random: np.random.Generator) -> Normal:

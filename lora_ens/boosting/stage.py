@@ -42,9 +42,11 @@ class Stage:
         frame: pd.DataFrame,
         targets: Targets,
         random: np.random.Generator,
+        *,
         with_shifts: bool = False,
+        alone: bool = False,
     ) -> "Stage":
-        """Rows whose target is NaN are left out."""
+        """Rows whose target is NaN are left out. `alone`: it is the only modality."""
         present = _present(frame.iloc[:, columns]) & np.isfinite(targets.y)
         if (groups := len(np.unique(targets.groups[present]))) < 2:
             raise LoraEnsError(
@@ -60,7 +62,8 @@ class Stage:
         raw[:, ~known] = np.nan
         errors, weights = (targets.y - mean)[known], targets.weights[known]
         spread = fit_variance(sigma[known, None] ** 2, errors, targets.groups[known], weights)
-        gain = learner.averaging_gain * float(np.average(errors**2, weights=weights))
+        share = max(learner.averaging_gain, alone * learner.averaging_gain_alone)
+        gain = share * float(np.average(errors**2, weights=weights))
         shifts = Shifts.fit(learner, table, own, random) if with_shifts else None
         always = bool(hardly_ever(~present))
         return cls(

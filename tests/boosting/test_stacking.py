@@ -101,6 +101,12 @@ def test_boosting_on_residuals_pays_where_modalities_complement_each_other(tmp_p
     )
 
 
+def test_intervals_hold_where_each_modality_errs_far_more_than_their_fusion():
+    y, truth = (2 * x.a + x.b + 0.3 * noise for x, noise in ((X, NOISE), (NEW, NEW_NOISE)))
+    model = Regressor({"first": ["a", "c"], "second": "b"}, boosting="none", random_state=0).fit(X, y)
+    assert truth.between(*model.predict_interval(NEW)).mean() == pytest.approx(0.9, abs=0.04)
+
+
 def test_several_targets_equal_a_model_each(tmp_path):
     y = pd.DataFrame({"heat": X.a + NOISE / 9, "cold": (100 * X.b).mask(X.index < 30)})
     Regressor(learners=QUICK, random_state=0).fit(X, y).save_pretrained(tmp_path)

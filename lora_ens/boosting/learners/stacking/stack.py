@@ -28,6 +28,7 @@ FOLDS, LARGE_FOLDS, LARGE = 8, 5, 5000  # the last in rows
 CLEAR_GAIN = 0.9  # as a ratio of squared errors
 SIGMA_TREES, LARGE_SIGMA_TREES = 20, 10  # a fold
 MIN_GROUPS_FOR_PAIRS, PAIRED_SHARE, MAX_PAIRED = 50, 0.2, 1500
+FEW_PAIRED = 20  # a gain that is measured on this many groups counts half
 
 
 def _shares(means: Array, y: Array, weights: Array) -> Array:
@@ -97,24 +98,27 @@ class StackedModels(Learner):
         )
         signs = self._signs(rows.x, means, mean)
         size = self.errors_.fit(rows._replace(x=signs, y=np.abs(y - mean)), random)
-        self.averaging_gain = self._averaging_gain(rows, means, size)
+        if (paired := rows.seconds >= 0).any():
+            groups = len(np.unique(targets.groups[paired]))
+            gains = self._averaging_gains(rows, means, size) * groups / (groups + FEW_PAIRED)
+            self.averaging_gain, self.averaging_gain_alone = gains.tolist()
         return self._normal(mean, size)
 
-    def _averaging_gain(self, rows: Folded, means: Array, size: Array) -> float:
+    def _averaging_gains(self, rows: Folded, means: Array, size: Array) -> Array:
         """How far the mean of two folds' models lowers (error / sigma)², carried on to the mean of all.
 
-        The part that averaging removes falls as one over the number of models.
+        First with the two means averaged, then with the two sigmas too. The part that averaging removes
+        falls as one over the number of models.
         """
-        if not (paired := rows.seconds >= 0).any():
-            return 0.0
+        paired = rows.seconds >= 0
         x, seconds = rows.x[paired], rows.seconds[paired]
         mean = (others := self._means(x, seconds)) @ self.shares_
         sizes = np.stack([size[paired], self.errors_.predict(self._signs(x, others, mean), seconds)])
         sizes += 0.1 * size.mean() + 1e-12
         errors = rows.y[paired] - np.stack([means[paired] @ self.shares_, mean])
-        one, two = np.mean((errors / sizes) ** 2), np.mean((errors.sum(axis=0) / sizes.sum(axis=0)) ** 2)
-        share = 2 * max(0, one - two) / (one + 1e-12)
-        return float(share * (1 - 1 / len(rows.numbers)) * len(x) / (len(x) + 20))
+        ones = np.array([np.mean((errors / own) ** 2) for own in (sizes.mean(axis=0), sizes)])
+        two = np.mean((errors.sum(axis=0) / sizes.sum(axis=0)) ** 2)
+        return 2 * (ones - two).clip(min=0) / (ones + 1e-12) * (1 - 1 / len(rows.numbers))
 
     def predict(self, frame: pd.DataFrame) -> Normal:
         x, found = self._encoded(frame), []
