@@ -183,7 +183,8 @@ class ClassifierSettings(Settings):
         members: How many adapters to train. Each leaves out one of as many folds.
         seed: The first member's seed.
         rank: Rank of each LoRA update.
-        first_block: Adapt the blocks from this one on, counting from 0. Default: the top sixth.
+        first_block: Adapt the blocks from this one on, counting from 0. Default: the top half, or as
+            little as a sixth for much text.
         epochs: Passes over the rows. Default: 4, or as few as 2 for many thousands of rows.
         batch_size: Rows in each step.
         learning_rate: AdamW's peak rate.

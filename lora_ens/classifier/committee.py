@@ -41,7 +41,7 @@ class Reading(NamedTuple):
 class Committee:
     encoder: Encoder
     members: list[Member]
-    first_block: int
+    first_block: int  # below it, the members' adapters are the same
     centroids: Centroids
     lexicon: Lexicon | None
 
@@ -49,14 +49,14 @@ class Committee:
         return Committee, (self.encoder, self.members, self.first_block, self.centroids, self.lexicon)
 
     @cached_property
-    def _stacked(self) -> tuple[Stack, np.ndarray]:
+    def _stacked(self) -> tuple[Stack, Stack, np.ndarray]:
         heads = [np.vstack([own.head["weight"].T, own.head["bias"]]) for own in self.members]
-        return Stack(self.encoder, self.members), np.stack(heads)
+        return Stack(self.encoder, self.members), Stack(self.encoder, self.members[:1]), np.stack(heads)
 
     def readings(self, texts: Sequence[Cells]) -> Iterator[Reading]:
         """Of so many rows at a time."""
-        stack, heads = self._stacked
-        corpus = Corpus(self.encoder, self.encoder.windowing(texts), self.first_block)
+        stack, shared, heads = self._stacked
+        corpus = Corpus(self.encoder, self.encoder.windowing(texts), self.first_block, shared)
         with progress("Row", len(texts)) as advance:
             for start in range(0, len(texts) or 1, ROWS_AT_ONCE):
                 vectors = corpus.vectors(stack, range(len(texts))[start : start + ROWS_AT_ONCE])

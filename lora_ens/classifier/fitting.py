@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lora_ens.classifier.averaging import averaged, first_trained
 from lora_ens.classifier.committee import Committee, Scores
 from lora_ens.classifier.labels import Labels, Truth
 from lora_ens.classifier.lexicon import fit_lexicon
@@ -16,6 +17,7 @@ from lora_ens.confidence import Array
 from lora_ens.confidence.centroids import Centroids
 from lora_ens.confidence.scaling import Scaling
 from lora_ens.data import stream
+from lora_ens.data.tokenization.windowing import size_of
 from lora_ens.engine.encoding.corpus import CachedCorpus
 from lora_ens.engine.encoding.encoder import Encoder
 from lora_ens.engine.stack import Stack
@@ -45,7 +47,7 @@ def folds_of(rows: Rows, count: int, seed: int) -> np.ndarray:
 def fit_committee(
     encoder: Encoder, rows: Rows, labels: Labels, settings: ClassifierSettings
 ) -> tuple[Committee, Scores]:
-    """With each row's scores under the member that left it out."""
+    """With each row's scores under the member that left it out, from before any of its weights are averaged."""
     count, several = len(rows.texts), labels.several
     folds = folds_of(rows, settings.members, settings.seed)
     names = labels.names() if len(rows.texts[0]) == 1 else {}  # one more row each, for every member
@@ -54,7 +56,12 @@ def fit_committee(
     kept = np.append(folds, [-1] * len(names)) != np.arange(settings.members)[:, None]
     weights = kept * np.append(rows.weights / rows.weights.mean(), np.ones(len(names)))
 
-    corpus = CachedCorpus(encoder, texts, first_block := first_adapted(encoder, settings.first_block))
+    usual = first_trained(encoder, sum(map(size_of, texts)))
+    first_block = first_adapted(encoder, usual if settings.first_block is None else settings.first_block)
+    corpus, first_own = (
+        CachedCorpus(encoder, texts, first_block),
+        max(first_block, first_adapted(encoder, None)),
+    )
     [bare] = corpus.vectors(None, range(len(texts)))
     basis, targets = standardising(bare), torch.tensor(truth, device=encoder.device)
 
@@ -67,9 +74,10 @@ def fit_committee(
 
     epochs = settings.epochs or int(np.clip(round(ROWS_TO_MEET / count), *EPOCHS))
     seeds = range(settings.seed, settings.seed + settings.members)
+    fresh = [fresh_member(f"seed-{seed}", encoder, first_block, settings.rank) for seed in seeds]
     members, trained = train_with_heads(
         corpus,
-        [fresh_member(f"seed-{seed}", encoder, first_block, settings.rank) for seed in seeds],
+        averaged(fresh, fresh[:1], first_own),  # what will be averaged must start alike
         np.stack([own.starting_head() for own in regressions([bare] * len(seeds))]),
         basis,
         weights,
@@ -92,8 +100,8 @@ def fit_committee(
     lexicon, added = fit_lexicon(*given, folds, several, lambda own: loss_of(logits + own)) or (None, 0)
     members = [
         member.with_head(torch.tensor(own[:-1].T), torch.tensor(own[-1]))
-        for member, own in zip(members, heads)
+        for member, own in zip(averaged(members, members, first_own), heads)
     ]
     centroids = Centroids.fit(vectors, truth, weights > 0)
     scores = Scores(logits + added, centroids.distances(vectors)[left_out])
-    return Committee(encoder, members, first_block, centroids, lexicon), scores
+    return Committee(encoder, members, first_own, centroids, lexicon), scores

@@ -31,8 +31,12 @@ def first_adapted(encoder: Encoder, wish: int | None) -> int:
     return int(wish)
 
 
+def block_of(layer: str) -> int:
+    return int(next(filter(str.isdigit, layer.split("."))))
+
+
 def fresh_member(name: str, encoder: Encoder, first_block: int, rank: int) -> Member:
-    layers = [own for own in encoder.layers if int(next(filter(str.isdigit, own.split(".")))) >= first_block]
+    layers = [own for own in encoder.layers if block_of(own) >= first_block]
     member = Member.fresh(name, encoder, AdapterSettings(rank, 2 * rank, target_modules=layers))
     return replace(member, config=member.config | {"task_type": "FEATURE_EXTRACTION"})
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,8 @@ from transformers import AutoModel, AutoTokenizer
 
 from lora_ens import LoraEnsemble, LoraEnsError
 from lora_ens import LoraEnsembleClassifier as Classifier
+from lora_ens.classifier import fitting
+from lora_ens.classifier.averaging import averaged, first_trained
 from lora_ens.engine.encoding.encoder import shared_encoder
 
 TEXTS = ["abc", "efg hhh ijk mn", "a b c d " * 100]
@@ -58,6 +61,29 @@ def test_each_member_equals_peft_with_its_head(kind, first_block, tmp_path):
     for number, ours in enumerate(reading.by_member):
         theirs = plain_logits(backbone, tmp_path / "model" / f"seed-{number}", windows, 3)
         np.testing.assert_allclose(ours, theirs, atol=2e-3)
+
+
+def test_lower_adapters_are_averaged_and_predict_as_the_members_own_would(bert, monkeypatch):
+    def fitted():
+        model = Classifier(bert, 3, first_block=0, learning_rate=0.005).fit(*messages(0, 120))
+        return model.fitted_.committee, model.fitted_.held_out.scores.logits
+
+    texts, (ours, held_out) = [(own,) for own in messages(1, 50)[0]], fitted()
+    for layer, (_, b) in ours.members[0].weights.items():
+        assert b.any() and torch.equal(b, ours.members[1].weights[layer][1]) == (".2." not in layer)
+    monkeypatch.setattr(
+        fitting, "averaged", lambda own, among, below: own if own is among else averaged(own, among, below)
+    )
+    apart, same_held_out = fitted()
+    np.testing.assert_array_equal(held_out, same_held_out)
+    exact = replace(apart, first_block=0).scores(texts).logits
+    by_the_first = apart.scores(texts).logits
+    assert np.std(ours.scores(texts).logits - exact) < 0.5 * np.std(by_the_first - exact)
+
+
+def test_more_text_gets_fewer_adapted_blocks():
+    encoder = shared_encoder(Classifier().backbone)
+    assert [first_trained(encoder, tokens) for tokens in (10, 20_000, 30_000, 10**7)] == [3, 3, 4, 5]
 
 
 def test_the_default_backbone_reads_the_tokens_that_its_tokenizer_gives():

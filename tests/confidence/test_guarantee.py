@@ -10,6 +10,7 @@ from tiny import random_ensemble
 
 from lora_ens import LoraEnsemble, LoraEnsError
 from lora_ens.data.example import Example
+from lora_ens.data.tokenization.template import Encoder
 from lora_ens.inference.pipeline import Pipeline
 
 DRAWS, ROWS, MAX_ERROR = 100, 600, 0.1
@@ -65,6 +66,7 @@ def ensemble(gpt2, monkeypatch):
         return [replace(scored, measures=scored.measures | {"likelihood": s, "votes": 1}) for s in scores]
 
     monkeypatch.setattr(Pipeline, "generate", predict)
+    monkeypatch.setattr(Encoder, "prompts", lambda *_: [])  # nothing reads their tokens
     return made
 
 

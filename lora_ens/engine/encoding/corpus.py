@@ -18,10 +18,13 @@ Pass = tuple[slice, list[int], Tensor]  # some members, some rows, and their vec
 
 
 class Corpus:
-    """The blocks below `first_block` read each text once for all members."""
+    """The blocks below `first_block` read each text once for all members, under `shared`'s one adapter."""
 
-    def __init__(self, encoder: Encoder, texts: Sequence[Text], first_block: int) -> None:
+    def __init__(
+        self, encoder: Encoder, texts: Sequence[Text], first_block: int, shared: Stack | None = None
+    ) -> None:
         self.encoder, self.texts, self.first_block = encoder, texts, first_block
+        self.shared = shared.factors if shared else {}
         self.sizes = list(map(size_of, texts))
 
     def passes(self, stack: Stack | None, rows: Iterable[int]) -> Iterator[Pass]:
@@ -57,7 +60,7 @@ class Corpus:
         return Padded([self.texts[row] for row in rows], self.encoder.device)
 
     def _lower(self, rows: list[int]) -> Sequence[Tensor]:
-        states = self.encoder.lower(self._padded(rows), self.first_block)
+        states = self.encoder.lower(self._padded(rows), self.first_block, self.shared)
         return states.split([self.sizes[row] for row in rows])
 
 

@@ -83,14 +83,14 @@ class Encoder(FrozenModel):
         for number, block in enumerate(blocks):
             block.forward = partial(_run_block, number, isinstance(outputs[0], tuple), block.forward)
         sample, top = Padded(texts, self.device), self.depth - 1
-        ours = self._upper(sample, self.lower(sample, top), top, {}, [1])[0, sample.mask].cpu()
+        ours = self._upper(sample, self.lower(sample, top, {}), top, {}, [1])[0, sample.mask].cpu()
         if not (gap := (ours - expected).abs().max()) <= TOLERANCE * expected.std():
             raise LoraEnsError(f"its states differ from Transformers' by {gap:.2g}.")
 
     @torch.no_grad()
-    def lower(self, batch: Padded, first_block: int) -> Tensor:
-        """What the blocks below `first_block` give, which all members share: [tokens, width], unpadded."""
-        self._run(batch.tokens, batch.mask, part := _Part(first_block))
+    def lower(self, batch: Padded, first_block: int, factors: dict[str, Factors]) -> Tensor:
+        """What the blocks below `first_block` give under one member's factors: [tokens, width], unpadded."""
+        self._run(batch, part := _Part(first_block), factors, [1])
         assert part.kept is not None
         return part.kept[batch.mask]
 
@@ -109,16 +109,18 @@ class Encoder(FrozenModel):
     ) -> Tensor:
         copies, states = sum(present), lower.new_zeros(*batch.mask.shape, lower.shape[1])
         states[batch.mask] = lower
-        segments = Segments([own * batch.mask.numel() for own in present], self.device)
-        with ForwardContext(factors, segments, batch.owners, segments, {}, False, None).active():
-            part = _Part(first_block, states.repeat(copies, 1, 1))
-            output = self._run(batch.tokens.repeat(copies, 1), batch.mask.repeat(copies, 1), part)
-        return output.unflatten(0, (copies, -1))
+        part = _Part(first_block, states.repeat(copies, 1, 1))
+        return self._run(batch, part, factors, present).unflatten(0, (copies, -1))
 
-    def _run(self, tokens: Tensor, mask: Tensor, part: _Part) -> Tensor:
+    def _run(self, batch: Padded, part: _Part, factors: dict[str, Factors], present: list[int]) -> Tensor:
+        """A copy of the batch for each member that is present."""
+        tokens, mask = (own.repeat(sum(present), 1) for own in (batch.tokens, batch.mask))
+        segments = Segments([own * batch.mask.numel() for own in present], self.device)
+        current = ForwardContext(factors, segments, batch.owners, segments, {}, False, None)
         token = _PART.set(part)
         try:
-            return self.model(input_ids=tokens, attention_mask=mask.long())[0]
+            with current.active():
+                return self.model(input_ids=tokens, attention_mask=mask.long())[0]
         finally:
             _PART.reset(token)
 
