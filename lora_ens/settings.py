@@ -184,10 +184,10 @@ class ClassifierSettings(Settings):
         seed: The first member's seed.
         rank: Rank of each LoRA update.
         first_block: Adapt the blocks from this one on, counting from 0. Default: the top half, or as
-            little as a sixth for much text.
+            little as a sixth for few rows or much text.
         epochs: Passes over the rows. Default: 4, or as few as 2 for many thousands of rows.
         batch_size: Rows in each step.
-        learning_rate: AdamW's peak rate.
+        learning_rate: AdamW's peak rate. Default: 1.5 over the backbone's width, and at most 0.004.
     """
 
     backbone: str = DEFAULT_ENCODER
@@ -197,7 +197,7 @@ class ClassifierSettings(Settings):
     first_block: int | None = None
     epochs: int | None = None
     batch_size: int = 32
-    learning_rate: float = 2e-3
+    learning_rate: float | None = None
 
     def __post_init__(self) -> None:
         self._number("members", 2, MAX_MEMBERS, whole=True)

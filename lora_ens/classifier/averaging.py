@@ -15,12 +15,13 @@ from lora_ens.training.heads import block_of, first_adapted
 
 # Tokens, times the squared width, times the adapted blocks: 22,000 tokens on three blocks of MiniLM.
 TRAINING_BUDGET = 1e10
+MIN_ROWS = 200  # fewer gain nothing from more blocks
 
 
-def first_trained(encoder: Encoder, tokens: int) -> int:
+def first_trained(encoder: Encoder, rows: int, tokens: int) -> int:
     """The top half, as lower blocks gain little, or as much of it as the budget allows."""
     blocks = min(encoder.depth // 2, int(TRAINING_BUDGET / (tokens * encoder.width**2)))
-    return min(encoder.depth - blocks, first_adapted(encoder, None))
+    return min(encoder.depth - blocks * (rows >= MIN_ROWS), first_adapted(encoder, None))
 
 
 def averaged(members: Sequence[Member], among: Sequence[Member], below: int) -> list[Member]:

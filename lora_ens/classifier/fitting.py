@@ -25,7 +25,8 @@ from lora_ens.settings import ClassifierSettings, TrainSettings
 from lora_ens.training.heads import first_adapted, fresh_member, outputs_of, standardising, train_with_heads
 
 PENALTIES = (3, 0.5, 0.08)  # for the heads' logistic regressions; held-out rows choose
-HEAD_RATE = 20
+HEAD_RATE = 0.04  # at the default learning rate
+RATE_TIMES_WIDTH, MAX_RATE = 1.5, 0.004  # the default: a step moves a wider layer's output further
 ROWS_TO_MEET, EPOCHS = 20_000, (2, 4)  # by default: as many epochs as make so many rows, within these
 
 
@@ -56,7 +57,7 @@ def fit_committee(
     kept = np.append(folds, [-1] * len(names)) != np.arange(settings.members)[:, None]
     weights = kept * np.append(rows.weights / rows.weights.mean(), np.ones(len(names)))
 
-    usual = first_trained(encoder, sum(map(size_of, texts)))
+    usual = first_trained(encoder, count, sum(map(size_of, texts)))
     first_block = first_adapted(encoder, usual if settings.first_block is None else settings.first_block)
     corpus, first_own = (
         CachedCorpus(encoder, texts, first_block),
@@ -73,6 +74,7 @@ def fit_committee(
         return cross_entropy(logits, targets[batch], several)
 
     epochs = settings.epochs or int(np.clip(round(ROWS_TO_MEET / count), *EPOCHS))
+    rate = min(MAX_RATE, RATE_TIMES_WIDTH / encoder.width)
     seeds = range(settings.seed, settings.seed + settings.members)
     fresh = [fresh_member(f"seed-{seed}", encoder, first_block, settings.rank) for seed in seeds]
     members, trained = train_with_heads(
@@ -82,8 +84,8 @@ def fit_committee(
         basis,
         weights,
         loss,
-        TrainSettings(epochs, settings.batch_size, settings.learning_rate),
-        HEAD_RATE,
+        TrainSettings(epochs, settings.batch_size, settings.learning_rate or rate),
+        HEAD_RATE / rate,
     )
     vectors, left_out = corpus.vectors(Stack(encoder, members), range(len(texts))), (folds, np.arange(count))
 

@@ -62,7 +62,7 @@ class LoraEnsembleClassifier(ClassifierMixin, BaseEstimator):
     first_block: int | None = ClassifierSettings.first_block
     epochs: int | None = ClassifierSettings.epochs
     batch_size: int = ClassifierSettings.batch_size
-    learning_rate: float = ClassifierSettings.learning_rate
+    learning_rate: float | None = ClassifierSettings.learning_rate
     class_weight: Any = None
     random_state: Any = 0
     device: Device = None

@@ -81,9 +81,10 @@ def test_lower_adapters_are_averaged_and_predict_as_the_members_own_would(bert, 
     assert np.std(ours.scores(texts).logits - exact) < 0.5 * np.std(by_the_first - exact)
 
 
-def test_more_text_gets_fewer_adapted_blocks():
+def test_few_rows_and_much_text_get_fewer_adapted_blocks():
     encoder = shared_encoder(Classifier().backbone)
-    assert [first_trained(encoder, tokens) for tokens in (10, 20_000, 30_000, 10**7)] == [3, 3, 4, 5]
+    found = [first_trained(encoder, rows, 10 * rows) for rows in (50, 200, 2000, 3000, 10**6)]
+    assert found == [5, 3, 3, 4, 5]
 
 
 def test_the_default_backbone_reads_the_tokens_that_its_tokenizer_gives():
