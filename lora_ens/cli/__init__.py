@@ -31,9 +31,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     name = parser.parse_args(arguments[:1] or ["--help"]).command
 
     if name == "ask" and argv is None:  # the process is then ours alone
-        from lora_ens.cli.startup import load_less
+        from lora_ens.cli.startup import as_whole_process
 
-        load_less()
+        command = as_whole_process("lora_ens.cli.ask")
+    else:
+        command = import_module(f"lora_ens.cli.{name}").main
     from lora_ens.cli.arguments import run
 
-    run(import_module(f"lora_ens.cli.{name}").main, f"lora-ens {name}", arguments[1:])
+    run(command, f"lora-ens {name}", arguments[1:])
