@@ -1,10 +1,10 @@
 """A conversation as tokens: through the tokenizer's chat template, or a plain one."""
 
-import os
 import re
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from jinja2 import TemplateError
@@ -81,6 +81,7 @@ class Chat:
             texts = [self._text([*own, Turn(USER, SLOT)]).partition(SLOT)[0] for own in starts]
         except TemplateError:
             return ()
-        shared = os.path.commonprefix([own[::-1] for own in texts])[::-1].rstrip()  # noqa: RUF071
+        alike = takewhile(lambda letters: len(set(letters)) == 1, zip(*map(reversed, texts)))
+        shared = "".join(letters[0] for letters in alike)[::-1].rstrip()
         openings = list(self._special.finditer(shared))
         return self._encoded(shared[openings[-1].start() :]) if openings else ()
