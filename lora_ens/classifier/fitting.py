@@ -48,7 +48,7 @@ def folds_of(rows: Rows, count: int, seed: int) -> np.ndarray:
 def fit_committee(
     encoder: Encoder, rows: Rows, labels: Labels, settings: ClassifierSettings
 ) -> tuple[Committee, Scores]:
-    """With each row's scores under the member that left it out, from before any of its weights are averaged."""
+    """With each row's scores under the member that left it out, from before its weights are averaged."""
     count, several = len(rows.texts), labels.several
     folds = folds_of(rows, settings.members, settings.seed)
     names = labels.names() if len(rows.texts[0]) == 1 else {}  # one more row each, for every member
