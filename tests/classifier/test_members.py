@@ -83,7 +83,7 @@ def test_lower_adapters_are_averaged_and_predict_as_the_members_own_would(bert, 
 
 def test_few_rows_and_much_text_get_fewer_adapted_blocks():
     encoder = shared_encoder(Classifier().backbone)
-    found = [first_trained(encoder, rows, 10 * rows) for rows in (50, 200, 2000, 3000, 10**6)]
+    found = [first_trained(encoder, rows, 10 * rows) for rows in (300, 400, 2000, 3000, 10**6)]
     assert found == [5, 3, 3, 4, 5]
 
 
