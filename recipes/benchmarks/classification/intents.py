@@ -124,7 +124,7 @@ def selecting(plan: ClassifierRun, name: str) -> Table:
 
 def speed(plan: ClassifierRun, name: str) -> Table:
     train, texts = plan.read("intents/banking77/train_10"), list(plan.read("intents/banking77/test").text)
-    model, rows = plan.ours().set_params(epochs=1).fit(train.text[::4], train.label[::4]), list[list[Cell]]()
+    model, rows = plan.ours().set_params(epochs=1).fit(train.text, train.label), list[list[Cell]]()
     works = {
         "1 text": (texts[:1], 50),
         "500 texts": (texts[:500], 1),

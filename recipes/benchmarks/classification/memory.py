@@ -29,7 +29,7 @@ def measure(plan: ClassifierRun, name: str) -> Table:
     train, test = (plan.read(f"intents/banking77/{part}") for part in ("train_10", "test"))
     texts = list(test.text[:TEXTS])
     with TemporaryDirectory() as folder:
-        plan.ours().set_params(epochs=1).fit(train.text[::4], train.label[::4]).save_pretrained(folder)
+        plan.ours().set_params(epochs=1).fit(train.text, train.label).save_pretrained(folder)
         ours, plain = map(
             in_fresh_process, [partial(_ours, folder, texts), partial(_plain, plan.backbone, texts)]
         )
