@@ -15,7 +15,7 @@ from lora_ens.training.heads import block_of, first_adapted
 
 # Tokens, times the squared width, times the adapted blocks: 22,000 tokens on three blocks of MiniLM.
 TRAINING_BUDGET = 1e10
-MIN_ROWS = 400  # fewer gain nothing from more blocks
+MIN_ROWS = 400  # fewer seldom gain from more blocks
 
 
 def first_trained(encoder: Encoder, rows: int, tokens: int) -> int:
