@@ -59,10 +59,8 @@ def fit_committee(
 
     usual = first_trained(encoder, count, sum(map(size_of, texts)))
     first_block = first_adapted(encoder, usual if settings.first_block is None else settings.first_block)
-    corpus, first_own = (
-        CachedCorpus(encoder, texts, first_block),
-        max(first_block, first_adapted(encoder, None)),
-    )
+    first_own = max(first_block, first_adapted(encoder, None))  # the blocks below it are averaged
+    corpus = CachedCorpus(encoder, texts, first_block)
     [bare] = corpus.vectors(None, range(len(texts)))
     basis, targets = standardising(bare), torch.tensor(truth, device=encoder.device)
 
