@@ -94,6 +94,8 @@ class AdapterSettings(Settings):
         chat: Wrap each example in the tokenizer's chat template, if it has one.
         half: Round the trained weights to float16, before calibration. Halves the size on disk.
         first_block: Adapt only the blocks from this one on, counting from 0. Default: all of them.
+        shared_blocks: In so many of the lowest blocks, members train one adapter together, which reads a
+            text once for all. They then meet the same batches. Default: none.
         preset: fast adapts only the upper blocks, asks members adaptively, and lowers the precision.
     """
 
@@ -107,11 +109,13 @@ class AdapterSettings(Settings):
     first_block: int | None = None
     preset: Literal["fast"] | None = None
     read_prompt_once: bool = False
+    shared_blocks: int | None = None
 
     def __post_init__(self) -> None:
         self._number("rank", 1, 1024, whole=True)
         self._number("alpha", 1e-6)
         self._number("first_block", 0, whole=True)
+        self._number("shared_blocks", 0, whole=True)
         self._one_of("preset", (None, "fast"))
         self._number("dropout", 0, 0.99)
         for name in ("read_context_once", "read_prompt_once", "chat", "half"):
@@ -124,6 +128,12 @@ class AdapterSettings(Settings):
             return range(int(blocks * FAST_SHARED_BLOCKS) if self.preset else 0, blocks)
         require_number("first_block", self.first_block, 0, blocks - 1, whole=True)
         return range(self.first_block, blocks)
+
+    def shared(self, blocks: int) -> int:
+        if self.shared_blocks is None:
+            return 0
+        require_number("shared_blocks", self.shared_blocks, 0, blocks - 1, whole=True)
+        return self.shared_blocks
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from lora_ens import LoraEnsemble
 from lora_ens.cli.loading import Loading
 from lora_ens.data.examples import read_examples
 from lora_ens.engine.attention.paged import PagedBackend
+from lora_ens.engine.frozen import block_of
 from lora_ens.ensemble.fitting import encoder_for
 from lora_ens.server.app import create_app
 from lora_ens.settings import TrainSettings
@@ -97,12 +98,14 @@ def random_ensemble(backbone, members=3, *, activated=False, size=0.1, **setting
     roster = ensemble._roster
     if activated:
         roster = roster.activated(encoder_for(roster, ensemble._manifest).marker)
-    randomised = []
+    randomised, shared = [], ensemble._manifest.adapter.shared(roster.backbone.depth)
     for member in roster.members:
         generator = torch.Generator().manual_seed(int(member.name.removeprefix("seed-")))
         weights = {
             n: (a, torch.randn(b.shape, generator=generator) * size) for n, (a, b) in member.weights.items()
         }
+        first = randomised[0].weights if randomised else weights
+        weights |= {n: own for n, own in first.items() if block_of(n) < shared}
         randomised.append(replace(member, weights=weights))
     ensemble._roster = roster.updated(randomised)
     return ensemble

@@ -10,8 +10,9 @@ from dataclasses import replace
 import torch
 
 from lora_ens.engine.encoding.encoder import Encoder
+from lora_ens.engine.frozen import block_of
 from lora_ens.engine.member import Member
-from lora_ens.training.heads import block_of, first_adapted
+from lora_ens.training.heads import first_adapted
 
 # Tokens, times the squared width, times the adapted blocks: 22,000 tokens on three blocks of MiniLM.
 TRAINING_BUDGET = 1e10

@@ -10,7 +10,7 @@ import torch
 from lora_ens.data.tokenization import Tokens
 from lora_ens.engine.batching import pack
 from lora_ens.engine.forward_context import Dropout, ForwardContext, Segments
-from lora_ens.engine.tree import Tree, Trie
+from lora_ens.engine.tree import Tree, Trie, Trunk
 
 if TYPE_CHECKING:
     from lora_ens.engine.backbone import Backbone
@@ -25,7 +25,10 @@ def forward(
     recompute: bool = False,
     depth: int | None = None,
 ) -> None:
-    """Pass all pending nodes through the backbone together. With no stack, no adapter acts."""
+    """Pass all pending nodes through the backbone together. With no stack, no adapter acts.
+
+    Where the stack has shared blocks, the trees' trunks pass those first, in a call of their own.
+    """
     trees = [tree for tree in trees if tree.pending]
     if not trees:
         return
@@ -34,7 +37,8 @@ def forward(
     positions: list[int] = []
     starts: dict[Trie, int] = {}
     wanted: list[tuple[int, Trie, int]] = []
-    members = len(stack.members) if stack else 1
+    shared, is_trunk = stack.shared if stack else 0, isinstance(trees[0], Trunk)
+    members = len(stack.members) if stack and not is_trunk else 1
     counts, wanted_counts = [0] * members, [0] * members
     for member, start, trie in sorted(rows, key=lambda row: row[0]):
         starts[trie] = len(tokens)
@@ -47,6 +51,7 @@ def forward(
         tokens += trie.tokens[trie.cached :]
         positions += [start + trie.depth(node) for node in trie.pending]
     layout = backbone.attention.layout(trees, starts)
+    below = [own.trunk.states[n] for own in starts if own.trunk for n in own.trunk_nodes[own.cached :]]
     for trie in starts:
         trie.cached = len(trie.tokens)
 
@@ -60,10 +65,11 @@ def forward(
         wanted_segments=Segments(wanted_counts, backbone.device),
         dropout=dropout or {},
         recompute=recompute,
-        depth=depth,
+        blocks=range(shared) if is_trunk else range(shared, depth or backbone.depth),
+        entering=torch.stack(below) if below else None,
     )
     states = backbone.states(tensor(tokens), tensor(positions), layout, current)
-    for (_, trie, node), state in zip(wanted, states.unbind()):
+    for (_, trie, node), state in zip(wanted, (current.leaving[0] if is_trunk else states).unbind()):
         trie.states[node] = state
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -75,7 +75,9 @@ class ForwardContext:
     wanted_segments: Segments
     dropout: Dropout
     recompute: bool  # gradient checkpointing
-    depth: int | None  # the blocks to run, if not all
+    blocks: range  # those to run
+    entering: Tensor | None = None  # [tokens, hidden]: the input of the first, if that is not block 0
+    leaving: list[Tensor] = field(default_factory=list)  # gets the input of the block after the last
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -89,15 +91,19 @@ class ForwardContext:
 CURRENT: ContextVar[ForwardContext] = ContextVar("current")
 
 
-def run_block(number: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def run_block(number: int, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
     """A block's forward pass. Under gradient checkpointing it runs again in backward, in the same state."""
     pause()
     current = CURRENT.get()
-    if current.depth and number >= current.depth:
-        return args[0]
+    if number == current.blocks.stop:
+        current.leaving.append(hidden[0])
+    if number not in current.blocks:
+        return hidden
+    if number == current.blocks.start and current.entering is not None:
+        hidden = current.entering[None]
     if not current.recompute:
-        return forward(*args, **kwargs)
-    return checkpoint(current.active()(forward), *args, use_reentrant=False, **kwargs)
+        return forward(hidden, *args, **kwargs)
+    return checkpoint(current.active()(forward), hidden, *args, use_reentrant=False, **kwargs)
 
 
 class WantedOnly(nn.Module):

@@ -55,6 +55,10 @@ class FrozenModel:
         model.to(self.device)
 
 
+def block_of(layer: str) -> int:
+    return int(next(filter(str.isdigit, layer.split("."))))
+
+
 def full_name(name: str | os.PathLike[str]) -> str:
     """A saved model must find a local backbone from any working directory."""
     return str(Path(name).resolve()) if Path(name).is_dir() else str(name)

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from lora_ens.data import seed_for
 from lora_ens.data.tokenization import Tokens
-from lora_ens.engine.frozen import FrozenModel
+from lora_ens.engine.frozen import FrozenModel, block_of
 from lora_ens.errors import LoraEnsError, first_line
 from lora_ens.settings import AdapterSettings
 
@@ -57,11 +57,6 @@ class Member:
     def __post_init__(self) -> None:
         require_folder_name(self.name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """The weights may be views of all members' stack, which would be copied for each."""
-        weights = {layer: (a.clone(), b.clone()) for layer, (a, b) in self.weights.items()}
-        return Member, (self.name, self.config, weights, self.head)
-
     @classmethod
     def fresh(cls, name: str, backbone: FrozenModel, settings: AdapterSettings) -> "Member":
         endings = settings.target_modules or sorted({layer.rpartition(".")[2] for layer in backbone.layers})
@@ -86,9 +81,10 @@ class Member:
             config["revision"] = backbone.revision
         if (blocks := settings.adapted_blocks(backbone.depth)).start:
             config["layers_to_transform"] = list(blocks)
-        generator = torch.Generator().manual_seed(seed_for(name, "initialisation"))
-        weights = {}
+        mine, common = (torch.Generator().manual_seed(seed_for(own, "initialisation")) for own in (name, ""))
+        weights, shared = {}, settings.shared(backbone.depth)
         for layer in _targets(config, backbone):
+            generator = common if block_of(layer) < shared else mine
             outputs, inputs = backbone.layers[layer].weight.shape
             a = torch.empty(settings.rank, inputs).uniform_(
                 -(inputs**-0.5), inputs**-0.5, generator=generator

@@ -2,6 +2,8 @@
 
 A member's tokens form a trie. Questions on one context, samples of one prompt, and an answer that
 is written and later scored all share their common start, with no case of their own in the engine.
+
+Where members share their lower blocks, the trunk, one more trie holds all of their paths for those.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,7 +22,8 @@ ROOT = -1
 class Trie:
     """One member's tokens. A node is a token, known by its number."""
 
-    def __init__(self) -> None:
+    def __init__(self, trunk: "Trie | None" = None) -> None:
+        self.trunk, self.trunk_nodes = trunk, list[int]()
         self.tokens: list[int] = []
         # Bit n is set where the node does not attend to the earlier node n. A chain shares one number.
         self.hidden: list[int] = []
@@ -55,6 +58,9 @@ class Trie:
             hidden = 0 if parent == ROOT else self.hidden[parent]
             self.hidden.append(hidden if node == parent + 1 else hidden | (1 << node) - (1 << parent + 1))
             self.wanted.append(False)
+            if self.trunk:
+                below = ROOT if parent == ROOT else self.trunk_nodes[parent]
+                self.trunk_nodes.append(self.trunk.child(below, token, wanted=True))
         self.wanted[node] |= wanted
         return node
 
@@ -63,7 +69,7 @@ class Trie:
         for node in range(size, len(self.tokens)):
             self.states.pop(node, None)
         self._children = {edge: node for edge, node in self._children.items() if node < size}
-        for own in (self.tokens, self.hidden, self.wanted, self.addresses):
+        for own in (self.tokens, self.hidden, self.wanted, self.addresses, self.trunk_nodes):
             del own[size:]
         self.cached = size
 
@@ -84,16 +90,21 @@ class Tree:
     """The tries of several members after one frozen context, with their keys and values."""
 
     def __init__(
-        self, members: Sequence[int], context: "Tree | None" = None, is_context: bool = False
+        self,
+        members: Sequence[int],
+        context: "Tree | None" = None,
+        is_context: bool = False,
+        with_trunk: bool = False,
     ) -> None:
-        self.tries = {member: Trie() for member in members}
+        self.trunk = Trunk([0], context) if with_trunk else None
+        self.tries = {member: Trie(self.trunk.tries[0] if self.trunk else None) for member in members}
         self.context, self.is_context = context, is_context
         self.start = len(context.tries[0].tokens) if context else 0
         # A tree that is read more than once has slots in the KV cache. A context keeps its own keys and
         # values, in `cache` on a CPU and its trie's `page` on an accelerator. Others keep none.
         self.context_slots: list[int] = []  # on an accelerator, where its context's keys and values are
         self.cache: dict[int, tuple[Tensor, Tensor]] = {}  # by layer: [heads, tokens + 1, size]; see `sparse`
-        self.kv_cache: Tensor | None = None
+        self.kv_cache: dict[int, Tensor] | None = None  # by layer
 
     @property
     def width(self) -> int:
@@ -123,6 +134,14 @@ class Tree:
         slots = max(len(trie.tokens) for trie in tries)
         rows = ([*map(trie.ancestors, trie.pending), *[1] * (width - len(trie.pending))] for trie in tries)
         return _unpacked(chain.from_iterable(rows), slots).reshape(-1, width, slots)
+
+
+class Trunk(Tree):
+    """Its states are those that leave the shared blocks."""
+
+
+def trunks_of(trees: Iterable[Tree]) -> list[Tree]:
+    return [tree.trunk for tree in trees if tree.trunk]
 
 
 def _unpacked(rows: Iterable[int], slots: int) -> NDArray[np.bool_]:

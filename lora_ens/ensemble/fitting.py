@@ -14,6 +14,7 @@ from lora_ens.data.tokenization.template import Encoder
 from lora_ens.data.unanswerable import make_unanswerable
 from lora_ens.engine import distributed
 from lora_ens.engine.preemption import pause
+from lora_ens.engine.stack import blocks_in_common
 from lora_ens.ensemble import classes, structuring, surveying
 from lora_ens.ensemble.manifest import Manifest
 from lora_ens.ensemble.roster import Roster
@@ -93,7 +94,8 @@ def train(
     ]
 
     learners = (roster if members is None else roster.only(members)).members
-    schedule = Schedule(prompts, [own.context for own in taught], settings)
+    shared = min(manifest.adapter.shared(roster.backbone.depth), blocks_in_common(learners))
+    schedule = Schedule(prompts, [own.context for own in taught], settings, alike=bool(shared))
     seconds = None
     if settings.max_minutes or logger.isEnabledFor(logging.INFO):
         each = -(-len(learners) // distributed.place()[1])
@@ -105,7 +107,9 @@ def train(
             *(len(learners), len(kept), len(held_out), max(1, (min(training, seconds) + calibrating) / 60)),
         )
     prompts, answers = prompts + [own for own, _ in fitting], answers + [own for _, own in fitting]
-    trainer = Trainer(roster.backbone, learners, prompts, answers, settings, accelerator, len(fitting))
+    trainer = Trainer(
+        roster.backbone, learners, prompts, answers, settings, accelerator, len(fitting), shared
+    )
     trained = trainer.run(schedule, Path(checkpoint) if checkpoint else None, seconds)
     manifest = replace(
         manifest,

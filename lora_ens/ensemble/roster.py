@@ -9,7 +9,7 @@ from lora_ens.data import digest
 from lora_ens.data.tokenization import Tokens
 from lora_ens.engine.backbone import Backbone
 from lora_ens.engine.member import Member
-from lora_ens.engine.stack import Stack
+from lora_ens.engine.stack import Stack, blocks_in_common
 from lora_ens.errors import LoraEnsError
 from lora_ens.settings import MAX_MEMBERS
 
@@ -37,7 +37,7 @@ class Roster:
 
     @cached_property
     def stack(self) -> Stack:
-        return Stack(self.backbone, self.members)
+        return Stack(self.backbone, self.members, blocks_in_common(self.members))
 
     @cached_property
     def checksum(self) -> str:

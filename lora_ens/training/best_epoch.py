@@ -5,10 +5,10 @@ from torch import Tensor
 
 
 class BestEpoch:
-    def __init__(self, parameters: list[Tensor]) -> None:
-        self.parameters = parameters  # each with members along its first axis
+    def __init__(self, parameters: list[Tensor], members: int) -> None:
+        self.parameters = parameters  # each with members along its first axis, or one for all
         self.weights = [parameter.detach().clone() for parameter in parameters]
-        self.losses = parameters[0].new_full([len(parameters[0])], torch.inf)
+        self.losses = parameters[0].new_full([members], torch.inf)
         self.epochs = torch.zeros_like(self.losses, dtype=torch.long)
 
     @property
@@ -22,7 +22,7 @@ class BestEpoch:
         better = ~(losses > self.losses)
         self.losses[better], self.epochs[better] = losses[better], epoch
         for best, parameter in zip(self.weights, self.parameters):
-            best[better] = parameter[better]
+            best[better[: len(best)]] = parameter[better[: len(best)]]
 
     @torch.no_grad()
     def restore(self) -> None:

@@ -12,6 +12,7 @@ from lora_ens.data import stream
 from lora_ens.data.progress import progress
 from lora_ens.engine.encoding.corpus import Corpus
 from lora_ens.engine.encoding.encoder import Encoder
+from lora_ens.engine.frozen import block_of
 from lora_ens.engine.member import Member
 from lora_ens.engine.stack import Stack
 from lora_ens.errors import LoraEnsError
@@ -29,10 +30,6 @@ def first_adapted(encoder: Encoder, wish: int | None) -> int:
         return encoder.depth - max(1, int(ADAPTED_SHARE * encoder.depth))
     require_number("first_block", wish, 0, encoder.depth - 1, whole=True)
     return int(wish)
-
-
-def block_of(layer: str) -> int:
-    return int(next(filter(str.isdigit, layer.split("."))))
 
 
 def fresh_member(name: str, encoder: Encoder, first_block: int, rank: int) -> Member:

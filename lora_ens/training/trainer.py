@@ -1,4 +1,4 @@
-"""Members trained together, each exactly as if it were alone."""
+"""Members trained together: each exactly as if it were alone, unless they share blocks."""
 
 import logging
 import math
@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from statistics import fmean
 
@@ -25,7 +25,7 @@ from lora_ens.engine.forward import PrefixCache, forward
 from lora_ens.engine.head import TokenLosses
 from lora_ens.engine.member import Member
 from lora_ens.engine.stack import Stack
-from lora_ens.engine.tree import Tree
+from lora_ens.engine.tree import Tree, trunks_of
 from lora_ens.errors import LoraEnsError
 from lora_ens.settings import TrainSettings
 from lora_ens.training.best_epoch import BestEpoch
@@ -49,13 +49,14 @@ class Trainer:
         settings: TrainSettings,
         accelerator: Accelerator | None = None,
         validation: int = 0,
+        shared: int = 0,
     ) -> None:
-        """The last so many examples are for `validation`."""
+        """The last so many examples are for `validation`. With `shared` blocks, batches must be alike."""
         self.validation = range(len(prompts) - validation, len(prompts))
         self.backbone, self.prompts, self.answers, self.settings = backbone, prompts, answers, settings
         self.accelerator = accelerator or distributed.accelerator()
         self.limit = settings.pass_tokens or backbone.attention.training_tokens
-        self.stack = Stack(backbone, members)
+        self.stack = Stack(backbone, members, shared)
         self.parameters = [parameter.requires_grad_() for parameter in self.stack.parameters()]
         self.contexts = PrefixCache(backbone)
         start = [(member.name, member.checksum) for member in members]
@@ -74,7 +75,7 @@ class Trainer:
         adamw = torch.optim.AdamW(self.parameters, weight_decay=settings.weight_decay, fused=True)
         optimizer = self.accelerator.prepare(adamw)
         choosing = self.validation and settings.keep_best_epoch and settings.epochs > 1
-        best = BestEpoch(self.parameters) if choosing else None
+        best = BestEpoch(self.parameters, len(members)) if choosing else None
         checkpoint = checkpoint_path and Checkpoint(
             checkpoint_path, self.identity, adamw, best.state if best else {}
         )
@@ -120,8 +121,8 @@ class Trainer:
         losses = self.validation_losses()
         logger.info("Epoch %d: loss %.3f, validation loss %.3f.", epoch, loss, losses.mean())
         self.accelerator.log({"validation_loss": losses.mean().item()}, steps)
-        if best:
-            best.offer(epoch, losses)
+        if best:  # members that share blocks must keep the same epoch
+            best.offer(epoch, losses.mean().expand_as(losses) if self.stack.shared else losses)
 
     @torch.no_grad()
     def validation_losses(self) -> Tensor:
@@ -153,13 +154,20 @@ class Trainer:
 
     def _passes(self, batches: list[list[int]]) -> Iterator[list[Share]]:
         process, count = distributed.place()
-        own_batches = list(enumerate(batches))[process::count]
-        shares = [(member, part) for member, batch in own_batches for part in self._parts(batch)]
-        return pack(shares, lambda share: sum(bundle.trie_tokens for bundle in share[1]), self.limit)
+        members = range(len(batches))[process::count]
+        weight = self.stack.copies(len(members)) / (len(members) or 1)  # of one member's token
 
-    def _parts(self, batch: list[int]) -> list[list[Bundle]]:
+        def size(share: Share) -> int:
+            return int(weight * sum(bundle.trie_tokens for bundle in share[1]))
+
+        if not self.stack.shared:
+            shares = [(own, part) for own in members for part in self._parts(batches[own], self.limit)]
+            return pack(shares, size, self.limit)
+        parts = self._parts(batches[0], int(self.limit / self.stack.copies(len(batches))))
+        return chain.from_iterable(pack([(own, part) for own in members], size, self.limit) for part in parts)
+
+    def _parts(self, batch: list[int], limit: int) -> list[list[Bundle]]:
         """Split one member's batch without regard to the others, so its dropout does not depend on them."""
-        limit = self.limit
         planned = bundles([self.prompts[n] for n in batch], [len(self.answers[n]) - 1 for n in batch], limit)
         renumbered = [bundle._replace(indices=[batch[n] for n in bundle.indices]) for bundle in planned]
         return list(pack(renumbered, lambda bundle: bundle.trie_tokens, limit))
@@ -174,7 +182,7 @@ class Trainer:
                 seen[bundle.frozen] += 1
         trees, wanted = [], []
         for (frozen, _), own in sorted(by_tree.items()):
-            trees.append(Tree(list(own), self.contexts[frozen]))
+            trees.append(Tree(list(own), self.contexts[frozen], with_trunk=bool(self.stack.shared)))
             for member, trie in trees[-1].tries.items():
                 for index in own[member].indices:
                     nodes = trie.add_answer(self.prompts[index].adapted, self.answers[index])
@@ -184,6 +192,7 @@ class Trainer:
             for index, part in shares
             if (learner := self.stack.members[index]).dropout and number is not None
         }
+        forward(self.backbone, self.stack, trunks_of(trees), None, self.settings.gradient_checkpointing)
         forward(self.backbone, self.stack, trees, dropout, self.settings.gradient_checkpointing)
         states = torch.stack([trie.states[node] for _, trie, node, _ in wanted])
         owners, targets = torch.tensor(
@@ -199,8 +208,12 @@ class Trainer:
         return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
 
     def _clip_each(self, number: int, losses: Tensor) -> None:
-        gradients = self._gradients()
+        """The trunk's gradient is the members' mean, and is clipped as one more member's."""
+        gradients = [own for own in self._gradients() if len(own) == len(losses)]
         norms = gradient_norms(gradients)
+        if trunk := [own.div_(len(losses)) for own in self._gradients() if len(own) < len(losses)]:
+            clip_each(trunk, below := gradient_norms(trunk), self.settings)
+            norms = norms + 0 * below  # not finite if that is not
         # Under fp16, a gradient's overflow is the loss scaler's business: it skips the step.
         if not (losses + (0 if self.accelerator.scaler else norms)).isfinite().all():
             name = self.stack.members[self._culprit(losses + norms)].name
@@ -209,5 +222,5 @@ class Trainer:
 
     def _culprit(self, signs: Tensor) -> int:
         """Masked matmuls can pass one member's NaN to others. It has the largest weights."""
-        sizes = torch.stack([parameter.detach().abs().amax(dim=(1, 2)) for parameter in self.parameters])
+        sizes = torch.stack([own.detach().abs().amax(dim=(1, 2)).expand_as(signs) for own in self.parameters])
         return int(sizes.nan_to_num(torch.inf).amax(dim=0).where(~signs.isfinite(), -1).argmax())

@@ -1,10 +1,10 @@
-"""The paper's three tasks, one file each."""
+"""The paper's three tasks, and one for any table."""
 
 from lora_ens.errors import LoraEnsError
-from tasks import arithmetic, mutation, squad
+from tasks import arithmetic, mutation, squad, table
 from tasks.task import Source, Task
 
-TASKS = {"mutation": mutation.load, "arithmetic": arithmetic.load, "squad": squad.load}
+TASKS = {"mutation": mutation.load, "arithmetic": arithmetic.load, "squad": squad.load, "table": table.load}
 
 
 def load_task(source: Source) -> Task:

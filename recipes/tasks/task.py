@@ -14,8 +14,9 @@ class Source(Settings):
     """Which examples to use. It is saved in the manifest, so that evaluation finds the same splits.
 
     Args:
-        task: mutation, arithmetic or squad.
-        data: A folder of the task's files, or for squad hub:owner/name. Default: generated, or the Hub.
+        task: mutation, arithmetic, squad or table.
+        data: A folder of the task's files, a table, or for squad hub:owner/name. Default: generated, or the
+            Hub.
         train_size: Training examples. Default: all that there are (arithmetic generates 60,000).
         calibration_size: Examples to calibrate confidence on.
         trivia: For arithmetic's last step, an NQ-open JSON Lines file. Default: the bundled questions.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lora_ens.engine.attention.chunked import ChunkedLayout, are_long
 from lora_ens.engine.attention.interface import Backend, Layout, Starts
-from lora_ens.engine.attention.kv_cache import KVCache, slots_of
+from lora_ens.engine.attention.kv_cache import KVCache, Shape, slots_of
 from lora_ens.engine.attention.sparse import SparseLayout
 from lora_ens.engine.tree import Tree
 
@@ -24,7 +24,7 @@ class CpuBackend(Backend):
     def layout(self, trees: Sequence[Tree], starts: Starts) -> Layout:
         return CpuLayout(trees, starts, self.softcap)
 
-    def cache(self, shape: tuple[int, int, int], limit: int, dtype: torch.dtype) -> KVCache:
+    def cache(self, shape: Shape, limit: int, dtype: torch.dtype) -> KVCache:
         return KVCache(shape, limit, self.device, torch.float32)
 
 

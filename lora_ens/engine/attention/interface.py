@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lora_ens.engine.attention.kv_cache import KVCache
+from lora_ens.engine.attention.kv_cache import KVCache, Shape
 from lora_ens.engine.tree import Tree, Trie
 
 Starts = Mapping[Trie, int]  # each trie's first pending node among the flat tokens of a pass
@@ -38,7 +38,7 @@ class Backend:
     def layout(self, trees: Sequence[Tree], starts: Starts) -> Layout:
         raise NotImplementedError
 
-    def cache(self, shape: tuple[int, int, int], limit: int, dtype: torch.dtype) -> KVCache:
+    def cache(self, shape: Shape, limit: int, dtype: torch.dtype) -> KVCache:
         raise NotImplementedError
 
 

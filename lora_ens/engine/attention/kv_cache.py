@@ -14,12 +14,13 @@ from lora_ens.engine.tree import Tree, Trie
 
 FIRST_SLOTS = 4096  # those that are never touched take no memory
 
+Shape = tuple[range, int, int]  # the layers that it serves, key heads and head size
+
 
 class KVCache:
-    def __init__(
-        self, shape: tuple[int, int, int], limit: int, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, shape: Shape, limit: int, device: torch.device, dtype: torch.dtype) -> None:
         self.shape, self.limit, self.device, self.dtype = shape, limit, device, dtype
+        self.layers = shape[0]
         self.touched = 0  # slots
         self._block = self._empty(0)
 
@@ -41,16 +42,16 @@ class KVCache:
         free = iter(np.setdiff1d(np.arange(needed), taken).tolist())
         for trie in tries:
             trie.addresses += islice(free, len(trie.pending))
+        by_layer = dict(zip(self.layers, self._block))
         for tree in trees:
-            tree.kv_cache = self._block
+            tree.kv_cache = by_layer
         return free
 
     def _empty(self, slots: int) -> torch.Tensor:
         """[layers, keys and values, slots, heads, size], with each head's slots side by side."""
         layers, heads, size = self.shape
-        return torch.empty(layers, 2, heads, slots, size, device=self.device, dtype=self.dtype).transpose(
-            2, 3
-        )
+        empty = torch.empty(len(layers), 2, heads, slots, size, device=self.device, dtype=self.dtype)
+        return empty.transpose(2, 3)
 
 
 def slots_of(trees: Sequence[Tree], starts: Mapping[Trie, int]) -> NDArray[np.int64]:

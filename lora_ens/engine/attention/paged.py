@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from lora_ens.data import grouped
 from lora_ens.engine.attention.chunked import ChunkedLayout, are_long
 from lora_ens.engine.attention.interface import Backend, Layout, Starts, sdpa
-from lora_ens.engine.attention.kv_cache import KVCache, slots_of
+from lora_ens.engine.attention.kv_cache import KVCache, Shape, slots_of
 from lora_ens.engine.batching import pack
 from lora_ens.engine.tree import Tree
 
@@ -33,7 +33,7 @@ class PagedBackend(Backend):
     def layout(self, trees: Sequence[Tree], starts: Starts) -> Layout:
         return PagedLayout(trees, starts, self.device, self.softcap)
 
-    def cache(self, shape: tuple[int, int, int], limit: int, dtype: torch.dtype) -> KVCache:
+    def cache(self, shape: Shape, limit: int, dtype: torch.dtype) -> KVCache:
         return PagedCache(shape, limit, self.device, dtype)
 
 
@@ -60,8 +60,9 @@ class PagedCache(KVCache):
             slots |= {own: list(islice(free, own.held)) for own in together}
             rows = _rows(together, self.device)
             targets = rows.new_tensor([slot for own in together for slot in slots[own]])
-            for layer, held in together[0].tries[0].page.items():
-                self._block[layer].index_copy_(1, targets, held.index_select(1, rows).to(self.dtype))
+            page = together[0].tries[0].page
+            for layer, held in zip(self.layers, self._block):
+                held.index_copy_(1, targets, page[layer].index_select(1, rows).to(self.dtype))
         for tree in trees:
             tree.context_slots = slots[tree.context] if tree.context else []
         self._contexts = slots
@@ -129,7 +130,8 @@ class PagedLayout:
         if self.page is not None:
             self.page[layer] = held
         if self.kv_cache is not None:
-            held = self.kv_cache[layer].index_copy_(1, self.slots, held.to(self.kv_cache.dtype))
+            cache = self.kv_cache[layer]
+            held = cache.index_copy_(1, self.slots, held.to(cache.dtype))
         elif self.contexts:
             held = torch.cat(
                 [held, *(page[layer][:, rows].to(held.dtype) for page, rows in self.contexts)], 1

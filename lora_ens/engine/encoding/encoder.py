@@ -116,7 +116,7 @@ class Encoder(FrozenModel):
         """A copy of the batch for each member that is present."""
         tokens, mask = (own.repeat(sum(present), 1) for own in (batch.tokens, batch.mask))
         segments = Segments([own * batch.mask.numel() for own in present], self.device)
-        current = ForwardContext(factors, segments, batch.owners, segments, {}, False, None)
+        current = ForwardContext(factors, segments, batch.owners, segments, {}, False, range(self.depth))
         token = _PART.set(part)
         try:
             with current.active():

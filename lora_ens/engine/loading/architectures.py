@@ -36,8 +36,8 @@ def positions(config: Any) -> int:
     return min([config.max_position_embeddings, *filter(None, windows)])
 
 
-def cache_shape(config: Any) -> tuple[int, int, int]:
-    """Layers, key heads and head size."""
+def cache_shape(config: Any) -> tuple[int, int]:
+    """Key heads and head size."""
     heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return config.num_hidden_layers, heads, size
+    return heads, size
