@@ -12,7 +12,7 @@ from lora_ens.engine.member import Member
 
 
 def blocks_in_common(members: Sequence[Member]) -> int:
-    """How many of the lowest blocks all members adapt alike, or not at all. The top adapted one is not."""
+    """How many of the lowest blocks all members adapt alike, or not at all. The top one never counts."""
     first, layers = members[0], {layer for member in members for layer in member.weights}
 
     def alike(member: Member, layer: str) -> bool:
@@ -24,6 +24,11 @@ def blocks_in_common(members: Sequence[Member]) -> int:
     ordered = sorted(layers, key=block_of)
     unlike = (layer for layer in ordered if not all(alike(member, layer) for member in members))
     return block_of(next(unlike, ordered[-1])) if len(members) > 1 and layers else 0
+
+
+def copies_read(members: int, shared: int, depth: int) -> float:
+    """What a token that so many members read costs, in passes of the whole backbone."""
+    return (shared + members * (depth - shared)) / depth
 
 
 class Stack:
@@ -54,9 +59,8 @@ class Stack:
         """Each with members along its first axis, which has length 1 in a shared block."""
         return [tensor for factors in self.factors.values() for tensor in (factors.a, factors.b)]
 
-    def copies(self, members: float) -> float:
-        """What a token that so many members read costs, in passes of the whole backbone."""
-        return (self.shared + members * (self.depth - self.shared)) / self.depth
+    def copies(self, members: int) -> float:
+        return copies_read(members, self.shared, self.depth)
 
     def unstack(self) -> list[Member]:
         """The members with the stack's present weights."""
