@@ -95,7 +95,7 @@ class AdapterSettings(Settings):
         half: Round the trained weights to float16, before calibration. Halves the size on disk.
         first_block: Adapt only the blocks from this one on, counting from 0. Default: all of them.
         shared_blocks: In so many of the lowest blocks, members train one adapter together, which reads a
-            text once for all. They then meet the same batches. Default: none.
+            text once for all in answering. Default: none.
         preset: fast adapts only the upper blocks, asks members adaptively, and lowers the precision.
     """
 

@@ -26,11 +26,6 @@ def blocks_in_common(members: Sequence[Member]) -> int:
     return block_of(next(unlike, ordered[-1])) if len(members) > 1 and layers else 0
 
 
-def copies_read(members: int, shared: int, depth: int) -> float:
-    """What a token that so many members read costs, in passes of the whole backbone."""
-    return (shared + members * (depth - shared)) / depth
-
-
 class Stack:
     """A member of lower rank, or without a layer, is padded with zeros, which get no gradient.
 
@@ -60,7 +55,8 @@ class Stack:
         return [tensor for factors in self.factors.values() for tensor in (factors.a, factors.b)]
 
     def copies(self, members: int) -> float:
-        return copies_read(members, self.shared, self.depth)
+        """What a token that so many members read costs, in passes of the whole backbone."""
+        return (self.shared + members * (self.depth - self.shared)) / self.depth
 
     def unstack(self) -> list[Member]:
         """The members with the stack's present weights."""

@@ -95,13 +95,11 @@ def train(
 
     learners = (roster if members is None else roster.only(members)).members
     shared = min(manifest.adapter.shared(roster.backbone.depth), blocks_in_common(learners))
-    schedule = Schedule(prompts, [own.context for own in taught], settings, alike=bool(shared))
+    schedule = Schedule(prompts, [own.context for own in taught], settings)
     seconds = None
     if settings.max_minutes or logger.isEnabledFor(logging.INFO):
         each = -(-len(learners) // distributed.place()[1])
-        training, an_example = estimated_seconds(
-            roster.backbone, each, shared, schedule, answers, settings.epochs
-        )
+        training, an_example = estimated_seconds(roster.backbone, each, schedule, answers, settings.epochs)
         calibrating, limit = an_example * len(held_out), 60 * (settings.max_minutes or float("inf"))
         seconds = max(limit - calibrating, limit * MIN_TRAINING_SHARE)
         logger.info(

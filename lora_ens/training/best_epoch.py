@@ -19,6 +19,8 @@ class BestEpoch:
 
     @torch.no_grad()
     def offer(self, epoch: int, losses: Tensor) -> None:
+        if any(len(own) < len(losses) for own in self.parameters):  # a trunk holds all to one epoch
+            losses = losses.mean().expand_as(losses)
         better = ~(losses > self.losses)
         self.losses[better], self.epochs[better] = losses[better], epoch
         for best, parameter in zip(self.weights, self.parameters):

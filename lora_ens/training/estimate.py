@@ -8,7 +8,6 @@ import torch
 from lora_ens.data.tokenization import Tokens
 from lora_ens.engine.backbone import Backbone
 from lora_ens.engine.matmul import matmul
-from lora_ens.engine.stack import copies_read
 from lora_ens.training.schedule import Schedule
 
 EFFICIENCY = 0.6  # the share of the matmul rate that training reaches
@@ -17,7 +16,7 @@ ANSWERING_COST = 1.2  # of calibrating on an example, in forward passes of it
 
 
 def estimated_seconds(
-    backbone: Backbone, members: int, shared: int, schedule: Schedule, answers: Sequence[Tokens], epochs: int
+    backbone: Backbone, members: int, schedule: Schedule, answers: Sequence[Tokens], epochs: int
 ) -> tuple[float, float]:
     """To train, and to calibrate on one example."""
     side, prompts = 1024 if backbone.device.type == "cpu" else 4096, schedule.prompts
@@ -26,8 +25,9 @@ def estimated_seconds(
 
     per_token = per_weight * sum(layer.weight.shape.numel() for layer in backbone.layers.values())
     frozen = per_token * sum(map(len, {prompt.frozen for prompt in prompts}))
-    tokens = sum(len(prompt.adapted) + len(answer) - 1 for prompt, answer in zip(prompts, answers))
-    adapted = per_token * tokens * copies_read(members, shared, backbone.depth)
-    adapted += per_weight * backbone.head.weight.numel() * members * sum(map(len, answers))
+    each = per_token * sum(len(prompt.adapted) + len(answer) - 1 for prompt, answer in zip(prompts, answers))
+    each += per_weight * backbone.head.weight.numel() * sum(map(len, answers))
     calls = len(schedule) * backbone.depth * SECONDS_A_BLOCK
-    return epochs * (frozen + 2 * adapted) + calls, ANSWERING_COST * (frozen + adapted) / len(prompts)
+    return epochs * (frozen + 2 * members * each) + calls, ANSWERING_COST * (frozen + members * each) / len(
+        prompts
+    )

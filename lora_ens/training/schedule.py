@@ -29,12 +29,8 @@ class Schedule:
     Windows do not depend on the members, so a member trains alike whoever trains beside it.
     """
 
-    def __init__(
-        self, prompts: Sequence[Prompt], contexts: Sequence[str], settings: TrainSettings, alike: bool = False
-    ) -> None:
-        """Members that are `alike` meet the same batches."""
+    def __init__(self, prompts: Sequence[Prompt], contexts: Sequence[str], settings: TrainSettings) -> None:
         self.prompts, self.contexts, self.batch_size = prompts, contexts, settings.batch_size
-        self.alike = alike
         groups = grouped(range(len(prompts)), lambda index: prompts[index].frozen or index)
         self.windows: list[list[int]] = []
         self.epochs: list[int] = []  # of each window
@@ -48,7 +44,6 @@ class Schedule:
         return sum(math.ceil(len(window) / self.batch_size) for window in self.windows)
 
     def steps(self, members: Sequence[str]) -> Iterator[Step]:
-        members = [members[0]] * len(members) if self.alike else members
         for number, window in enumerate(self.windows):
             contexts = list(dict.fromkeys(self.prompts[index].frozen for index in window))
             count = math.ceil(len(window) / self.batch_size)

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
@@ -51,7 +51,7 @@ class Trainer:
         validation: int = 0,
         shared: int = 0,
     ) -> None:
-        """The last so many examples are for `validation`. With `shared` blocks, batches must be alike."""
+        """The last so many examples are for `validation`."""
         self.validation = range(len(prompts) - validation, len(prompts))
         self.backbone, self.prompts, self.answers, self.settings = backbone, prompts, answers, settings
         self.accelerator = accelerator or distributed.accelerator()
@@ -121,8 +121,8 @@ class Trainer:
         losses = self.validation_losses()
         logger.info("Epoch %d: loss %.3f, validation loss %.3f.", epoch, loss, losses.mean())
         self.accelerator.log({"validation_loss": losses.mean().item()}, steps)
-        if best:  # members that share blocks must keep the same epoch
-            best.offer(epoch, losses.mean().expand_as(losses) if self.stack.shared else losses)
+        if best:
+            best.offer(epoch, losses)
 
     @torch.no_grad()
     def validation_losses(self) -> Tensor:
@@ -154,20 +154,13 @@ class Trainer:
 
     def _passes(self, batches: list[list[int]]) -> Iterator[list[Share]]:
         process, count = distributed.place()
-        members = range(len(batches))[process::count]
-        weight = self.stack.copies(len(members)) / (len(members) or 1)  # of one member's token
+        own_batches = list(enumerate(batches))[process::count]
+        shares = [(member, part) for member, batch in own_batches for part in self._parts(batch)]
+        return pack(shares, lambda share: sum(bundle.trie_tokens for bundle in share[1]), self.limit)
 
-        def size(share: Share) -> int:
-            return int(weight * sum(bundle.trie_tokens for bundle in share[1]))
-
-        if not self.stack.shared:
-            shares = [(own, part) for own in members for part in self._parts(batches[own], self.limit)]
-            return pack(shares, size, self.limit)
-        parts = self._parts(batches[0], int(self.limit / self.stack.copies(len(batches))))
-        return chain.from_iterable(pack([(own, part) for own in members], size, self.limit) for part in parts)
-
-    def _parts(self, batch: list[int], limit: int) -> list[list[Bundle]]:
+    def _parts(self, batch: list[int]) -> list[list[Bundle]]:
         """Split one member's batch without regard to the others, so its dropout does not depend on them."""
+        limit = self.limit
         planned = bundles([self.prompts[n] for n in batch], [len(self.answers[n]) - 1 for n in batch], limit)
         renumbered = [bundle._replace(indices=[batch[n] for n in bundle.indices]) for bundle in planned]
         return list(pack(renumbered, lambda bundle: bundle.trie_tokens, limit))
