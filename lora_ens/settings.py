@@ -13,7 +13,8 @@ DEFAULT_BACKBONE = "openai-community/gpt2"
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_MEMBERS = 256
 MAX_CHOICES = 1000
-FAST_SHARED_BLOCKS = 0.25  # the share, from the bottom, that the fast preset leaves without adapters
+# Shares of the blocks, from the bottom, that the fast preset leaves without adapters, and makes a trunk of.
+FAST_BARE_BLOCKS, FAST_SHARED_BLOCKS = 1 / 4, 2 / 3
 
 Estimator = Literal["ensemble", "single", "single_sampled"]
 Choice = Literal["vote", "likelihood"]
@@ -96,7 +97,8 @@ class AdapterSettings(Settings):
         first_block: Adapt only the blocks from this one on, counting from 0. Default: all of them.
         shared_blocks: In so many of the lowest blocks, members train one adapter together, which reads a
             text once for all in answering. Default: none.
-        preset: fast adapts only the upper blocks, asks members adaptively, and lowers the precision.
+        preset: fast adapts only the upper blocks, shares blocks where there are no contexts, asks members
+            adaptively, and lowers the precision.
     """
 
     rank: int = 8
@@ -125,7 +127,7 @@ class AdapterSettings(Settings):
 
     def adapted_blocks(self, blocks: int) -> range:
         if self.first_block is None:
-            return range(int(blocks * FAST_SHARED_BLOCKS) if self.preset else 0, blocks)
+            return range(int(blocks * FAST_BARE_BLOCKS) if self.preset else 0, blocks)
         require_number("first_block", self.first_block, 0, blocks - 1, whole=True)
         return range(self.first_block, blocks)
 

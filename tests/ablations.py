@@ -22,7 +22,7 @@ from lora_ens import LoraEnsemble
 from lora_ens.cli.arguments import run
 from lora_ens.settings import DEFAULT_BACKBONE
 
-TWINS = {"nothing": lambda *_: None, "same": lambda own, *_: own}
+TWINS = {"nothing": lambda *_: None, "zero": lambda *_: 0, "same": lambda own, *_: own}
 
 
 @dataclass(frozen=True)

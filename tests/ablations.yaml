@@ -4,6 +4,7 @@ ablations:
   the last MLP at wanted tokens only:
     {replace: engine.backbone.WantedOnly, by: same, workload: &squad "SQuAD, answer and score", ensemble: default-ordinary}
   speculative drafts: {replace: inference.decoding.CHEAP_ROWS, by: 0, workload: *squad, ensemble: fast}
+  the trunk: {replace: ensemble.roster.blocks_in_common, by: zero, workload: *short, ensemble: fast, examples: 24}
   scoring while decoding:
     {replace: inference.decoding.SCORE_WHILE_ALIKE, by: false, workload: &many "Many short prompts, few members"}
   sparse attention: {replace: engine.attention.cpu.PATH_COST, by: 1000000, workload: *squad, ensemble: fast}

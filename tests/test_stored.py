@@ -35,6 +35,14 @@ def test_an_ensemble_with_sentences_and_adaptive_members():
     assert [own.confidence for own in (p, *p.sentences)] == pytest.approx(expected["confidences"], abs=1e-3)
 
 
+def test_an_ensemble_with_a_trunk_and_runners_up():
+    ensemble = LoraEnsemble.from_pretrained(STORED / "ensemble-7", backbone=STORED / "backbone")
+    for record in json.loads((STORED / "ensemble-7.json").read_text()):
+        [p] = ensemble.predict([record["row"]])
+        assert (p.answer, [own.answer for own in p.runners_up]) == (record["answer"], record["runners_up"])
+        assert p.confidence == pytest.approx(record["confidence"], abs=1e-3)
+
+
 @pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_predictions(version, tmp_path):
     evaluation = Evaluation.read(STORED / f"rows-{version}")

@@ -46,9 +46,9 @@ QUESTIONS = [
 ANSWERS = [row["answer"] for row in QUESTIONS]
 
 
-def build_backbone(folder, kind="gpt2", seed=0, **changes):
-    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, MERGES), END]
-    tokenizer = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, MERGES))
+def build_backbone(folder, kind="gpt2", seed=0, merges=MERGES, **changes):
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges), END]
+    tokenizer = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END, pad_token=END).save_pretrained(folder)

@@ -98,11 +98,13 @@ class Calibrator:
         intercept, ceilings = model.intercept_[0] - weights @ scaler.mean_, (features * weights).max(axis=0)
         return cls(dict(zip(names, weights.tolist())), float(intercept), dict(zip(names, ceilings.tolist())))
 
-    def __call__(self, answers: Sequence[Measured]) -> Array:
+    def logits(self, answers: Sequence[Measured]) -> Array:
         terms = _features(answers, list(self.weights)) * list(self.weights.values())
         ceilings = [self.ceilings.get(name, np.inf) for name in self.weights]
-        logits = np.minimum(terms, ceilings).sum(axis=1) + self.intercept
-        return np.exp(-np.logaddexp(0, -logits)) * list(map(bool, answers))
+        return np.minimum(terms, ceilings).sum(axis=1) + self.intercept
+
+    def __call__(self, answers: Sequence[Measured]) -> Array:
+        return np.exp(-np.logaddexp(0, -self.logits(answers))) * list(map(bool, answers))
 
 
 def _features(answers: Sequence[Measured], names: Sequence[str]) -> Array:

@@ -5,20 +5,20 @@ from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
-from lora_ens.confidence.calibration import Calibrator
 from lora_ens.confidence.novelty import Novelty
 from lora_ens.data import Example, Same
 from lora_ens.data.tokenization.template import Encoder
 from lora_ens.ensemble.conditions import Conditions, in_force, reranker_for
 from lora_ens.ensemble.manifest import Manifest
 from lora_ens.inference.extractive.deciding import decide
+from lora_ens.inference.extractive.reranking import Reranker
 from lora_ens.inference.prediction import DISTANCE, Field, Prediction, Sentence
 
 
 class Answerer(NamedTuple):
     """An ensemble as it answers now."""
 
-    predict: Callable[[Sequence[Example], Calibrator | None], list[Prediction]]  # given a reranker
+    predict: Callable[[Sequence[Example], Reranker | None], list[Prediction]]  # given a reranker
     same: Same
     now: Conditions
     encoder: Encoder

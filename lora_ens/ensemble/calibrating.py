@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from lora_ens.confidence.abstention import Outcomes, Score, lowest_safe_score, out_of_reach
-from lora_ens.confidence.calibration import Calibrator, CannotCalibrate
+from lora_ens.confidence.calibration import CannotCalibrate
 from lora_ens.data import NO_ANSWER, Example, grouped, is_right
 from lora_ens.data.seen import mark, remember, unseen
 from lora_ens.data.splitting import folds_of, groups_of
@@ -17,8 +17,9 @@ from lora_ens.ensemble.answering import Answerer, respond
 from lora_ens.ensemble.conditions import LEARNED, in_force
 from lora_ens.ensemble.manifest import Manifest
 from lora_ens.inference.calibration import AnswerThreshold, Calibration, scores_of
+from lora_ens.inference.extractive.reranking import UNTRAINED, Reranker
 from lora_ens.inference.prediction import DISTANCE, Prediction
-from lora_ens.inference.voting import fit_reranker, rank
+from lora_ens.inference.voting import fit_reranker, pick
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ def untrained(examples: Sequence[Example], manifest: Manifest) -> list[Example]:
 
 def _reranked(
     examples: Sequence[Example], predictions: list[Prediction], answerer: Answerer
-) -> Calibrator | None:
+) -> Reranker | None:
     """Learn a reranker, and put in `predictions` what one picks that did not see the row."""
     rows = [n for n, example in enumerate(examples) if example.answers != NO_ANSWER]
     learned = rows and fit_reranker(
@@ -50,8 +51,10 @@ def _reranked(
     if not learned:
         return None
     by_row = dict.fromkeys(range(len(examples)), learned.reranker) | dict(zip(rows, learned.held_out))
-    picks = [rank(p.drafts, answerer.same, None, by_row[n])[0].draft for n, p in enumerate(predictions)]
-    other = [n for n, p in enumerate(predictions) if picks[n].token_ids != p.token_ids]
+    picks = [pick(p, answerer.same, by_row[n]) for n, p in enumerate(predictions)]
+    for p, own in zip(predictions, picks):
+        p.measures.update(own.shares)
+    other = [n for n, p in enumerate(predictions) if picks[n].draft.token_ids != p.token_ids]
     for fold in grouped(other, lambda n: id(by_row[n])):
         for n, prediction in zip(fold, answerer.predict([examples[n] for n in fold], by_row[fold[0]])):
             predictions[n] = prediction
@@ -64,7 +67,7 @@ def calibrated(manifest: Manifest, examples: list[Example], answerer: Answerer) 
         rows = extraction.gold_windows(answerer.encoder, examples)
         count = min(MAX_UNANSWERABLE, int(UNANSWERABLE_SHARE * len(rows)))
         rows += make_unanswerable(rows, count * extraction.no_answer)
-    predictions, reranker = answerer.predict(rows, None), None
+    predictions, reranker = answerer.predict(rows, UNTRAINED if answerer.may_rerank else None), None
     if answerer.may_rerank:
         reranker = _reranked(rows, predictions, answerer)
         now = now | {"choose": LEARNED if reranker else "vote"}

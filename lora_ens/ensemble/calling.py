@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from lora_ens.confidence import selection
-from lora_ens.confidence.calibration import Calibrator
 from lora_ens.data import Example
 from lora_ens.data.matching import Match, matcher
 from lora_ens.data.seen import unseen
@@ -15,6 +14,7 @@ from lora_ens.ensemble import answering, classes, conditions
 from lora_ens.ensemble.fitting import encoder_for
 from lora_ens.ensemble.manifest import Manifest
 from lora_ens.ensemble.roster import Roster
+from lora_ens.inference.extractive.reranking import Reranker
 from lora_ens.inference.pipeline import Pipeline
 from lora_ens.inference.prediction import Prediction
 from lora_ens.inference.runner import Runner
@@ -51,7 +51,7 @@ class Call:
         settings, manifest, same = self.settings, self.manifest, matcher(self.match)
         structured = manifest.structure or settings.schema is not None
 
-        def predict(examples: Sequence[Example], reranker: Calibrator | None) -> list[Prediction]:
+        def predict(examples: Sequence[Example], reranker: Reranker | None) -> list[Prediction]:
             pipeline = self.pipeline(examples)
             if choices := settings.choices:
                 return pipeline.choose(choices, classes.are_trained(choices, manifest.classes))

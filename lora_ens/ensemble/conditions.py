@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from lora_ens.confidence.calibration import Calibrator
 from lora_ens.data import digest
 from lora_ens.data.matching import Match, identify
 from lora_ens.ensemble.manifest import Manifest
+from lora_ens.inference.extractive.reranking import Reranker
 from lora_ens.settings import AnswerSettings
 
 Conditions = dict[str, Any]
@@ -64,6 +64,6 @@ def in_force(manifest: Manifest, now: Conditions) -> Manifest:
     return replace(manifest, **void)
 
 
-def reranker_for(manifest: Manifest, now: Conditions) -> Calibrator | None:
+def reranker_for(manifest: Manifest, now: Conditions) -> Reranker | None:
     calibration = in_force(manifest, now).calibration
     return calibration.reranker if calibration else None

@@ -13,12 +13,13 @@ from lora_ens.data.splitting import split_validation
 from lora_ens.data.tokenization.template import Encoder
 from lora_ens.data.unanswerable import make_unanswerable
 from lora_ens.engine import distributed
+from lora_ens.engine.member import Member
 from lora_ens.engine.preemption import pause
 from lora_ens.engine.stack import blocks_in_common
 from lora_ens.ensemble import classes, structuring, surveying
 from lora_ens.ensemble.manifest import Manifest
 from lora_ens.ensemble.roster import Roster
-from lora_ens.settings import TrainSettings
+from lora_ens.settings import FAST_SHARED_BLOCKS, TrainSettings
 from lora_ens.training.estimate import estimated_seconds
 from lora_ens.training.schedule import Schedule
 from lora_ens.training.trainer import Trainer
@@ -41,6 +42,16 @@ def encoder_for(roster: Roster, manifest: Manifest) -> Encoder:
     return Encoder(tokenizer, positions, manifest.template, roster.invocation, manifest.max_new_tokens, pause)
 
 
+def _with_fast_trunk(roster: Roster, manifest: Manifest) -> tuple[Roster, Manifest]:
+    """New members under the fast preset. With contexts they do without: it ranks their errors worse."""
+    adapter, backbone = manifest.adapter, roster.backbone
+    if not adapter.preset or adapter.shared_blocks is not None or any(m.is_trained for m in roster.members):
+        return roster, manifest
+    adapter = replace(adapter, shared_blocks=int(backbone.depth * FAST_SHARED_BLOCKS))
+    fresh = [Member.fresh(name, backbone, adapter) for name in roster.names]
+    return roster.updated(fresh), replace(manifest, adapter=adapter)
+
+
 def train(
     roster: Roster,
     manifest: Manifest,
@@ -52,6 +63,8 @@ def train(
     checkpoint: str | os.PathLike[str] | None,
     accelerator: Any,
 ) -> Fitted:
+    if not any(example.context for example in examples):
+        roster, manifest = _with_fast_trunk(roster, manifest)
     roster, manifest = structuring.for_chat(roster, manifest, examples)
     manifest, examples = structuring.for_json(manifest, examples, schema, encoder_for(roster, manifest))
     contexts = any(example.context for example in examples) and not manifest.template.chat

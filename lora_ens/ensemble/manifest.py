@@ -14,8 +14,8 @@ from lora_ens.inference.embedding import Detector
 from lora_ens.inference.extractive.reading import Extraction
 from lora_ens.settings import AdapterSettings, Precision, TrainSettings
 
-FORMAT_VERSION = 6
-READABLE_VERSIONS = (1, 2, 3, 4, 5, 6)  # each only adds keys, whose defaults keep an older ensemble's results
+FORMAT_VERSION = 7
+READABLE_VERSIONS = range(1, 8)  # each only adds keys, whose defaults keep an older ensemble's results
 MIN_DEFAULT_NEW_TOKENS = 32
 
 

@@ -13,8 +13,17 @@ from lora_ens.confidence.abstention import Score, Threshold
 from lora_ens.confidence.calibration import CALIBRATED_MEASURES, Calibrator, CannotCalibrate, Measured
 from lora_ens.data import NO_ANSWER, Example, Same, is_right
 from lora_ens.inference.extractive.cues import CUES, cues
+from lora_ens.inference.extractive.reranking import Reranker
 from lora_ens.inference.free_text import fit_sentences, with_sentence_confidence
-from lora_ens.inference.prediction import ANSWER_LOGIT, ANSWERABLE, DISTANCE, SEMANTIC_ENTROPY, Prediction
+from lora_ens.inference.prediction import (
+    ANSWER_LOGIT,
+    ANSWERABLE,
+    DISTANCE,
+    LOG_SHARE,
+    SEMANTIC_ENTROPY,
+    SHARE,
+    Prediction,
+)
 from lora_ens.inference.structured.calibration import Calibrators, fit_fields, with_field_confidence
 
 EXTRACT_MEASURES = (
@@ -71,7 +80,7 @@ class Calibration:
     conditions: dict[str, Any]  # it applies only while these hold
     examples: int
     seen: str = ""  # their hashes; unknown for format version 1
-    reranker: Calibrator | None = None  # picks the answer among the drafts, in place of the vote
+    reranker: Reranker | None = None  # picks the answer among the drafts, in place of the vote
     # Whether there is an answer: for the ensemble, then each member. The others then assume that there is.
     answerable: list[Calibrator] = field(default_factory=list)
     fields: Calibrators = field(default_factory=list)
@@ -107,7 +116,8 @@ class Calibration:
                 own[place] if p.is_whole and (has_one or not judged) else None
                 for own, p, has_one in zip(measured, answers, answerable)
             ]
-            return Calibrator.fit(rows, right, against=DISTANCE, **options)
+            more = {"usual": (*options["usual"], SHARE, LOG_SHARE)} if SHARE in answers[0].measures else {}
+            return Calibrator.fit(rows, right, against=DISTANCE, **options | more)
 
         ensemble = calibrator(0)
         members: list[Calibrator | None] = [None] * asked
@@ -127,7 +137,7 @@ class Calibration:
             "ensemble": Calibrator(**saved["ensemble"]),
             "members": [member and Calibrator(**member) for member in saved["members"]],
             "conditions": dict(saved["conditions"]),
-            "reranker": reranker and Calibrator(**reranker),
+            "reranker": reranker and Reranker(**reranker),
             "answerable": [Calibrator(**own) for own in saved.get("answerable", ())],
             "fields": [own and Calibrator(**own) for own in saved.get("fields", ())],
             "sentences": saved.get("sentences") and Calibrator(**saved["sentences"]),

@@ -1,5 +1,6 @@
 """Constrained decoding for extractive answers: never empty and, if asked, a span of the context."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +11,7 @@ from lora_ens.data.tokenization import Tokens
 from lora_ens.data.tokenization.template import Encoder
 
 LIKELIEST = 16  # tokens tried before those that the context itself would go on with
+LEAST_START = 0.002  # the least probability of a runner-up's first token
 LOOKAHEAD = 24  # characters
 PARTIAL = "\ufffd"  # what the first bytes of a character decode to
 
@@ -26,11 +28,33 @@ class Constraint:
     encoder: Encoder
     context: str | None
     _allowed: dict[Tokens, bool] = field(default_factory=dict)
+    _starts: dict[int, float] = field(default_factory=lambda: defaultdict(float))  # summed over members
+    _begun: list[int] = field(default_factory=list)  # each member's first token
+    _offered: list[int] = field(default_factory=list)  # each runner-up's
 
     def choose(
         self, written: Tokens, token: int, logprobs: Tensor, temperature: float, random: np.random.Generator
     ) -> int:
         """`token` if it may follow, or else another. What follows a rejected speculation does not matter."""
+        token = self._allowed_token(written, token, logprobs, temperature, random)
+        if not written:
+            self._begun.append(token)
+            values, tokens = logprobs.topk(min(LIKELIEST, len(logprobs)))
+            for own, probability in zip(tokens.tolist(), values.exp().tolist()):
+                self._starts[own] += probability
+        return token
+
+    def another_start(self) -> int:
+        """The first token that the members found likeliest, of those with which no answer has begun."""
+        least, taken = LEAST_START * len(self._begun), {*self._begun, *self._offered}
+        likeliest = sorted(self._starts, key=self._starts.__getitem__, reverse=True)
+        free = (own for own in likeliest if self._starts[own] >= least and own not in taken)
+        self._offered.append(next((own for own in free if self.allows((own,))), self.encoder.end))
+        return self._offered[-1]
+
+    def _allowed_token(
+        self, written: Tokens, token: int, logprobs: Tensor, temperature: float, random: np.random.Generator
+    ) -> int:
         if self.allows((*written, token)) or (written and not self.allows(written)):
             return token
         likely = logprobs.topk(min(LIKELIEST, len(logprobs))).indices.tolist()

@@ -1,10 +1,11 @@
 """Decoding. A finished answer leaves the batch, and the last few use speculative decoding."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
+from itertools import batched, chain
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from lora_ens.inference.constraint import Constraint
 from lora_ens.inference.structured.grammar import Grammar
 
 MAX_DRAFT_TOKENS = 8
+LEAST_LIKELIHOOD = 0.0003  # below it, a runner-up is given up
 
 
 def speculative_draft(source: Tokens, written: Tokens, most: int) -> Tokens:
@@ -79,6 +81,24 @@ class Decoder:
         self.nodes = [] if ended else [self.trie.child(self.nodes[held], token, wanted=True)]
 
 
+class RunnerUp(Decoder):
+    """It begins as no member did, so it must take its first step after theirs."""
+
+    def constrain(self, place: int, temperature: float, token: int, logprobs: torch.Tensor) -> int:
+        if self.steps or not isinstance(self.constraint, Constraint):
+            return super().constrain(place, temperature, token, logprobs)
+        return self.constraint.another_start()
+
+    def take(self, steps: Sequence[Step], end: int) -> None:
+        super().take(steps, end)
+        if not self.is_likely:
+            self.nodes = []
+
+    @property
+    def is_likely(self) -> bool:
+        return sum(step[1] for step in self.steps) >= math.log(LEAST_LIKELIHOOD)
+
+
 def decode(
     backbone: Backbone,
     decoders: Sequence[Decoder],
@@ -89,13 +109,11 @@ def decode(
     """Extend the decoders to their ends. `forward` passes their tries' pending nodes through the backbone.
 
     With `members`, each prompt has so many decoders in a row, one from every member of the ensemble.
+    Runners-up come after all of those.
     """
     end = backbone.tokenizer.eos_token_id
-    alike = (
-        [decoders[n : n + members] for n in range(0, len(decoders), members)]
-        if members and SCORE_WHILE_ALIKE
-        else []
-    )
+    voters = [own for own in decoders if not isinstance(own, RunnerUp)]
+    alike = list(batched(voters, members)) if members and SCORE_WHILE_ALIKE else []
     while decoders:
         # A sample would spend its random numbers on rejected tokens, and so depend on its batch.
         if not temperature and (spare := CHEAP_ROWS // len(decoders) - 1) > 0:

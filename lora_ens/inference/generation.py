@@ -1,5 +1,6 @@
 """A prediction for each prompt: every member decodes a draft, one draft wins, and every member scores it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +14,8 @@ from lora_ens.data.tokenization.template import Prompt
 from lora_ens.engine.batching import Bundle
 from lora_ens.engine.head import TokenScore
 from lora_ens.inference.constraint import Constraint
-from lora_ens.inference.decoding import Decoder, decode
+from lora_ens.inference.decoding import Decoder, RunnerUp, decode
+from lora_ens.inference.extractive.cues import text_cues
 from lora_ens.inference.extractive.reading import Extraction
 from lora_ens.inference.prediction import ANSWER_LOGIT, Prediction
 from lora_ens.inference.recording import Recorder
@@ -42,14 +44,16 @@ class Generation:
     rank: Callable[..., list[Candidate]]
     extraction: Extraction | None
     structure: Structure | None = None
+    runners_up: int = 0  # further answers from a context, which the last member writes
 
     def run(self, prompts: Sequence[Prompt]) -> Iterator[dict[int, Prediction]]:
         """Yield each batch's predictions under their prompts' indices."""
         left, expected = set(range(len(prompts))), EXPECTED_ANSWER_TOKENS
+        written = self._samples + self.runners_up / len(self.runner.members)  # answers a member
         while indices := sorted(left):
             waiting = [prompts[index] for index in indices]
             rooms = [self._room(prompt) for prompt in waiting]
-            answer_tokens = [self._samples * min(room, expected) for room in rooms]
+            answer_tokens = [math.ceil(written * min(room, expected)) for room in rooms]
             self.runner.aim_for((sum(own.length for own in waiting) + sum(answer_tokens)) / len(waiting))
             try:
                 for batch in self.runner.batches(waiting, answer_tokens):
@@ -73,13 +77,16 @@ class Generation:
     ) -> dict[int, Prediction]:
         settings = self.settings
         drafts: dict[int, list[Prediction]] = {index: [] for bundle in batch for index in bundle.indices}
+        further: dict[int, list[Prediction]] = {index: [] for index in drafts}
         known: dict[Prediction, list[TokenScore]] = {}
         constraints = {index: self._constraint(prompts[index]) for index in drafts}
         for trees in self.runner.trees(batch):
             for index, own in self._decode(prompts, trees, constraints, may_replan):
-                tokens, logprobs, entropy = zip(*own.steps)
-                evidence = Evidence.of_one_member(np.array(logprobs), np.array(entropy))
-                drafts[index].append(draft := self.recorder.record(prompts[index], tokens, evidence))
+                draft = self._draft(prompts[index], own)
+                if isinstance(own, RunnerUp):
+                    further[index] += [draft] * (draft.is_whole and own.is_likely)
+                    continue
+                drafts[index].append(draft)
                 if self.extraction and self.extraction.no_answer:
                     empty = np.clip(np.exp(own.empty_logprob), 1e-6, 1 - 1e-6)
                     draft.measures[ANSWER_LOGIT] = float(np.log((1 - empty) / empty))
@@ -88,7 +95,8 @@ class Generation:
         entries = []
         for index, written in drafts.items():
             ties = stream(settings.seed, prompts[index]) if settings.sampling_temperature else None
-            ranked = self.rank(written, ties=ties)[: None if settings.choose == "likelihood" else 1]
+            ranked = self.rank(written, ties=ties, runners_up=further[index])
+            ranked = ranked[: None if settings.choose == "likelihood" else 1]
             if isinstance(grammar := constraints[index], Grammar) and not settings.choose:
                 ranked = [self._by_field(ranked[0], written, grammar, self._room(prompts[index]))]
             entries += [(index, entry) for entry in ranked]
@@ -100,10 +108,18 @@ class Generation:
 
         candidates: dict[int, list[Prediction]] = {index: [] for index in drafts}
         for (index, entry), answer, found in zip(entries, answers, scored):
-            candidates[index].append(
-                self.recorder.record(prompts[index], answer, replace(found, votes=entry.votes))
-            )
-        return {index: self._winner(own, drafts[index]) for index, own in candidates.items()}
+            record = self.recorder.record(prompts[index], answer, replace(found, votes=entry.votes))
+            candidates[index].append(replace(record, measures=record.measures | entry.shares))
+        return {
+            index: replace(self._winner(own, drafts[index]), runners_up=further[index])
+            for index, own in candidates.items()
+        }
+
+    def _draft(self, prompt: Prompt, decoder: Decoder) -> Prediction:
+        tokens, logprobs, entropy = zip(*decoder.steps)
+        evidence = Evidence.of_one_member(np.array(logprobs), np.array(entropy))
+        draft, texts = self.recorder.record(prompt, tokens, evidence), self.recorder.texts[prompt]
+        return draft if self.structure else replace(draft, cues=text_cues(*texts, draft.answer))
 
     def _by_field(
         self, winner: Candidate, drafts: list[Prediction], grammar: Grammar, room: int
@@ -134,12 +150,20 @@ class Generation:
                     own = Decoder(trie, [node], self._room(prompt), random, source, constraints[index])
                     decoders.append((index, own))
 
+        last, voters = runner.members[-1], len(decoders)
+        decoders += [
+            (index, RunnerUp(own.trie, [*own.nodes], own.room, own.stream, own.source, own.constraint))
+            for index, own in decoders
+            if own.trie is trees[index].tries.get(last)
+            for _ in range(self.runners_up)
+        ]
+
         def step() -> None:
             if may_replan and not runner.fits(distinct):
                 raise _CacheFull(max(len(own.steps) for _, own in decoders))
             runner.forward(distinct)
 
-        one_each = self._samples == 1 and len(decoders) == len(trees) * len(runner.members)
+        one_each = self._samples == 1 and voters == len(trees) * len(runner.members)
         members = len(runner.members) if one_each else None
         decode(
             runner.backbone, [own for _, own in decoders], self.settings.sampling_temperature, step, members

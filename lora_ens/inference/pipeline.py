@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 
-from lora_ens.confidence.calibration import Calibrator
 from lora_ens.data import Example, Same
 from lora_ens.data.progress import progress
 from lora_ens.data.structure import Structure, as_schema
@@ -18,6 +17,7 @@ from lora_ens.inference.adaptive import Batches, Work, adaptively
 from lora_ens.inference.choices import Choosing
 from lora_ens.inference.embedding import Detector
 from lora_ens.inference.extractive.reading import Extraction
+from lora_ens.inference.extractive.reranking import Reranker
 from lora_ens.inference.free_text import with_free_text_measures
 from lora_ens.inference.generation import Generation
 from lora_ens.inference.prediction import DISTANCE, Prediction
@@ -59,7 +59,7 @@ class Pipeline:
     def generate(
         self,
         same: Same,
-        reranker: Calibrator | None,
+        reranker: Reranker | None,
         extraction: Extraction | None,
         structure: Structure | None,
     ) -> list[Prediction]:
@@ -67,10 +67,11 @@ class Pipeline:
         if self.settings.schema is not None:
             structure = Structure(as_schema(self.settings.schema))
 
+        more = reranker.runners_up if reranker and extraction else 0
+
         def work(runner: Runner, prompts: Sequence[Prompt]) -> Batches:
-            return Generation(runner, self.recorder, self.settings, ranking, extraction, structure).run(
-                prompts
-            )
+            writing = Generation(runner, self.recorder, self.settings, ranking, extraction, structure, more)
+            return writing.run(prompts)
 
         def measured(p: Prediction) -> Prediction:
             if structure:

@@ -15,6 +15,9 @@ SEMANTIC_ENTROPY = "semantic_entropy"  # only under match="semantic"
 # Only an ensemble that has learned them gives these measures.
 DISTANCE = "distance"  # of the input from the training data
 ANSWER_LOGIT, ANSWERABLE = "answer_logit", "answerable"  # that there is an answer: raw, and calibrated
+SHARE, LOG_SHARE = "reranker_share", "log_reranker_share"  # the answer's, among all that were found
+
+_NESTED = ("drafts", "candidates", "runners_up")
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class Prediction:
             and measures are those of the best answer that was found. None if not learned.
         span: The start and end of the answer in the context, where answers come from contexts.
         fields: Where answers are JSON objects, each field by name.
+        runners_up: The further answers from a context among which a reranker chose.
+        cues: Of a draft or a runner-up, what a reranker reads from the context.
         sentences: Those of a free answer, if it has several.
     """
 
@@ -81,6 +86,8 @@ class Prediction:
     span: tuple[int, int] | None = None
     fields: dict[str, Field] | None = field(repr=False, default=None)
     sentences: list[Sentence] | None = field(repr=False, default=None)
+    runners_up: list["Prediction"] = field(repr=False, default_factory=list)
+    cues: dict[str, float] = field(repr=False, default_factory=dict)
 
     @classmethod
     def from_evidence(
@@ -103,8 +110,7 @@ class Prediction:
         return vars(self) | {
             "token_logprobs": self.token_logprobs.tolist(),
             "token_measures": {name: values.tolist() for name, values in self.token_measures.items()},
-            "drafts": [draft.as_dict() for draft in self.drafts],
-            "candidates": [own.as_dict() for own in self.candidates],
+            **{name: [own.as_dict() for own in getattr(self, name)] for name in _NESTED},
             "fields": None if self.fields is None else {name: vars(own) for name, own in self.fields.items()},
             "sentences": [vars(own) for own in self.sentences or ()] or None,
         }
@@ -114,8 +120,7 @@ class Prediction:
         nested: dict[str, Any] = {
             "token_logprobs": np.array(record["token_logprobs"]),
             "token_measures": {name: np.array(values) for name, values in record["token_measures"].items()},
-            "drafts": [cls.from_dict(draft) for draft in record["drafts"]],
-            "candidates": [cls.from_dict(own) for own in record["candidates"]],
+            **{name: [cls.from_dict(own) for own in record.get(name, ())] for name in _NESTED},
             "fields": record.get("fields") and {name: Field(**own) for name, own in record["fields"].items()},
             "sentences": record.get("sentences") and [Sentence(**own) for own in record["sentences"]],
             **{name: record.get(name) and tuple(record[name]) for name in ("excerpt", "span")},

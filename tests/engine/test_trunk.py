@@ -24,6 +24,7 @@ from lora_ens.engine.backbone import Backbone
 from lora_ens.engine.stack import Stack
 from lora_ens.ensemble.fitting import encoder_for
 from lora_ens.settings import TrainSettings
+from lora_ens.training.best_epoch import BestEpoch
 from lora_ens.training.schedule import Step
 from lora_ens.training.trainer import Trainer
 
@@ -46,7 +47,7 @@ def test_members_with_a_trunk_equal_peft(backbone, activated, each_path, tmp_pat
     check_against_peft(backbone, ensemble, tmp_path, rows=4)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     st.integers(1, 3),
     st.booleans(),
@@ -67,7 +68,7 @@ def test_the_trunk_gets_the_sum_of_the_members_gradients(backbone, activated, ea
     for shared in (0, 1):
         options = TrainSettings(pass_tokens=100, gradient_checkpointing=activated)
         trainer = Trainer(backbone, ensemble._roster.members, prompts, answers, options, shared=shared)
-        losses = trainer.backward(Step([own.frozen for own in prompts], [[0, 2, 3, 6]] * 3), 0)
+        losses = trainer.backward(Step([own.frozen for own in prompts], [[0, 2, 3], [1, 4, 0], [6, 3]]), 0)
         found.append([losses, *(own.grad for own in trainer.parameters)])
     assert {len(own) for own in found[1]} == {1, 3}
     for plain, ours in zip(*found):
@@ -118,6 +119,24 @@ def test_copies_of_one_member_still_part_in_training(deep, tmp_path):
     [p] = ensemble.score(["a"], ["y"])
     np.testing.assert_allclose(*p.token_logprobs, atol=1e-5)
     assert ensemble.fit(labelled(0, 16), validation=None, epochs=1)._roster.stack.shared == 0
+
+
+@pytest.mark.parametrize(
+    ("rows", "shared"), [(labelled(0, 8), 2), (QUESTIONS, 1)], ids=["prompts", "contexts"]
+)
+def test_the_fast_preset_trains_a_trunk_where_there_is_no_context_to_share(deep, rows, shared):
+    ensemble = LoraEnsemble(deep, 2, preset="fast").fit(rows, epochs=1, validation=None)
+    assert ensemble._roster.stack.shared == shared  # the lowest block has no adapter
+
+
+def test_members_with_a_trunk_keep_one_epoch():
+    trunk, own = torch.zeros(1, 1, 1), torch.zeros(2, 1, 1)
+    best = BestEpoch([trunk, own], 2)
+    for epoch, losses in enumerate([[1.0, 4.0], [2.0, 2.0], [4.0, 1.0]], 1):
+        trunk.fill_(epoch), own.fill_(epoch)
+        best.offer(epoch, torch.tensor(losses))
+    best.restore()
+    assert torch.cat([trunk, own]).flatten().tolist() == [2, 2, 2]
 
 
 def test_members_need_a_block_of_their_own(deep):

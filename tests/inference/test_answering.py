@@ -297,6 +297,7 @@ def test_accelerates_precision_is_used(gpt2, monkeypatch):
         after = ensemble.fit(QUESTIONS, epochs=5, learning_rate=0.01).score(QUESTIONS, ANSWERS)
         assert len(ensemble.predict(QUESTIONS)) == len(QUESTIONS)
     finally:
+        AcceleratorState._reset_state()  # there may have been none to write over it
         AcceleratorState._shared_state.update(saved)
     assert 1e-3 < max(np.abs(a.token_logprobs - b.token_logprobs).max() for a, b in zip(exact, rounded)) < 0.5
     assert sum(p.token_logprobs.sum() for p in after) > sum(p.token_logprobs.sum() for p in rounded)

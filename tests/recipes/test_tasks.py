@@ -156,3 +156,12 @@ def test_a_file_in_another_layout_is_named(tmp_path, content):
     (tmp_path / "dev-v1.1.json").write_text(content)
     with pytest.raises(LoraEnsError, match=r"dev-v1\.1\.json is not in SQuAD's official JSON layout"):
         load_task(Source("squad", str(tmp_path)))
+
+
+def test_a_table_is_divided_by_context_and_loses_no_row(tmp_path):
+    rows = [f"Passage {n // 3},Question {n}?,{n}" for n in range(90)]
+    (path := tmp_path / "rows.csv").write_text("\n".join(["context,prompt,answer", *rows]))
+    task = load_task(Source("table", str(path)))
+    parts = task.training, task.calibration, task.tuning, task.test
+    assert [len(own) for own in parts] == [45, 15, 15, 15]
+    assert sum(len({example.context for example in own}) for own in parts) == 30

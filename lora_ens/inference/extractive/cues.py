@@ -2,6 +2,7 @@
 
 Saved calibrators hold a weight for each by name, so a cue's meaning must never change."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -131,18 +132,23 @@ class Doubt(NamedTuple):
         )
 
 
-CUES = Place._fields + Edges._fields + Wording._fields + Doubt._fields
+TEXT_CUES = Place._fields + Edges._fields + Wording._fields
+CUES = TEXT_CUES + Doubt._fields
+
+
+@lru_cache(1024)
+def text_cues(context: str, prompt: str, answer: str) -> dict[str, float]:
+    """Those that need no member."""
+    passage = passage_of(context, prompt)
+    span = passage.find(answer)
+    placed = Place.of(passage, span) + Edges.of(passage, span) if span else Place() + Edges()
+    return dict(zip(TEXT_CUES, map(float, placed + Wording.of(passage, answer))))
 
 
 def cues(prediction: Prediction, context: str, prompt: str) -> list[dict[str, float]]:
     """Of the ensemble's answer, then of each draft as if its member were alone."""
-    passage = passage_of(context[slice(*prediction.excerpt or (None,))], prompt)
-    answers = [prediction, *prediction.drafts]
-    spans = {text: passage.find(text) for text in {own.answer for own in answers}}
-    pulls = {text: span.pull if span else 0.0 for text, span in spans.items()}
-    by_text = {
-        text: (Place.of(passage, span) + Edges.of(passage, span) if span else Place() + Edges())
-        + Wording.of(passage, text)
-        for text, span in spans.items()
-    }
-    return [dict(zip(CUES, map(float, by_text[own.answer] + Doubt.of(own, pulls)))) for own in answers]
+    read, answers = context[slice(*prediction.excerpt or (None,))], [prediction, *prediction.drafts]
+    by_text = {own.answer: text_cues(read, prompt, own.answer) for own in answers}
+    pulls = {text: own["pull"] for text, own in by_text.items()}
+    doubts = (dict(zip(Doubt._fields, map(float, Doubt.of(own, pulls)))) for own in answers)
+    return [by_text[own.answer] | doubt for own, doubt in zip(answers, doubts)]
