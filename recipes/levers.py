@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from benchmarks.evaluation import EvalRun, evaluate
@@ -78,7 +79,8 @@ def _rows(levers: list[Lever], results: list[Sides]) -> Iterator[list[Cell]]:
     for lever, sides in zip(levers, results):
         label, ours = ", ".join(f"{name} {value}" for name, value in lever.items()) or "none", sides.ensemble
         cells = paired_cells([right(ours), risk(ours)], [right(base), risk(base)])
-        yield [label, *cells, f"{1 - risk(ours)[0] / sides.single(risk)[0]:.0%}"]
+        some = fmean(any(own.right for own in row.members) for row in sides.rows)
+        yield [label, *cells, f"{1 - risk(ours)[0] / sides.single(risk)[0]:.0%}", f"{some:.3f}"]
 
 
 def compare(source: Source, run: LeverRun) -> Table:
@@ -90,7 +92,7 @@ def compare(source: Source, run: LeverRun) -> Table:
     return Table(
         f"{run.members} members on {source.task}: {len(results[0].rows):,} tuning questions",
         "Answers are ranked by likelihood. Differences from the first row are paired, with 95% intervals.",
-        ["change", "exact match", "difference", "AURC", "difference", "AURC below a member's"],
+        ["change", "exact match", "difference", "AURC", "difference", "AURC below a member's", "any member"],
         list(_rows(levers, results)),
     )
 
