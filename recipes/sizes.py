@@ -72,7 +72,10 @@ class SizeRun:
 
 
 def main(plan: SizeRun) -> None:
-    """Show the gain from 1, 3, 5 and 10 members, and compare the vote with the likeliest answer."""
+    """Show the gain from 1, 3, 5 and 10 members, and compare the vote with the likeliest answer.
+
+    A reranker chooses among the members' own answers here, without runners-up.
+    """
     _, task = task_of(Path(plan.ensemble), data=plan.data)
     ensemble, saved = LoraEnsemble.from_pretrained(plan.ensemble), manifest_of(Path(plan.ensemble))
     reranked = not ensemble.why_no_confidence() and saved["calibration"]["conditions"]["choose"] == "learned"

@@ -20,6 +20,7 @@ from lora_ens.evaluation.statistics import (
     shifts,
 )
 from lora_ens.evaluation.table import Cell, Table
+from lora_ens.inference.prediction import LOG_SHARE, SHARE
 
 SIDES = ["ensemble", "single", "difference"]
 SHIFT_HEADLINES = ("answer_confidence", "distance", "answerable", "disagreement")
@@ -72,7 +73,8 @@ def _grades(evaluation: Evaluation) -> dict[str, str]:
 
 
 def _scores(sides: Sides) -> list[str]:
-    return ["confidence", *sides.rows[0].chosen.measures]
+    """Those that a member alone has too."""
+    return ["confidence", *(own for own in sides.rows[0].chosen.measures if own not in (SHARE, LOG_SHARE))]
 
 
 def _headline_statistics(evaluation: Evaluation) -> dict[str, Statistic]:

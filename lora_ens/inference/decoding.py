@@ -50,11 +50,11 @@ class Decoder:
     steps: list[Step] = field(default_factory=list)
     scores: list[TokenScore] = field(default_factory=list)  # on its tokens, while all members wrote alike
     empty_logprob: float = -np.inf  # of the empty answer, which a constraint rules out
-    _settled: int = 0  # the trie's size before the speculated tokens
+    _settled: int | None = None  # the trie's size before the speculated tokens, if they may be taken off
 
-    def speculate(self, most: int) -> None:
-        """It must be alone in its trie, so that rejected tokens can be taken off the trie's end."""
-        self._settled = len(self.trie.tokens)
+    def speculate(self, most: int, alone: bool) -> None:
+        """Only if it is `alone` in its trie can rejected tokens be taken off the trie's end."""
+        self._settled = len(self.trie.tokens) if alone else None
         written = tuple(step[0] for step in self.steps)
         for token in speculative_draft(self.source, written, min(most, self.room - len(written) - 1)):
             self.nodes.append(self.trie.child(self.nodes[-1], token, wanted=True))
@@ -73,7 +73,7 @@ class Decoder:
         held = 0
         while held + 1 < len(steps) and end != steps[held][0] == self.trie.tokens[self.nodes[held + 1]]:
             held += 1
-        if held + 1 < len(steps):
+        if held + 1 < len(steps) and self._settled is not None:
             self.trie.cut(max(self._settled, self.nodes[held] + 1))
         self.steps += steps[: held + 1]
         token = self.steps[-1][0]
@@ -119,8 +119,9 @@ def decode(
         if not temperature and (spare := CHEAP_ROWS // len(decoders) - 1) > 0:
             writers = Counter(decoder.trie for decoder in decoders)
             for decoder in decoders:
-                if writers[decoder.trie] == 1:
-                    decoder.speculate(spare)
+                # Runners-up are too short for their rejected tokens to fill the cache.
+                if (alone := writers[decoder.trie] == 1) or isinstance(decoder, RunnerUp):
+                    decoder.speculate(spare, alone)
         forward()
         alike = [own for own in alike if all(len(decoder.nodes) == 1 for decoder in own)]
         decoders = list(dict.fromkeys(chain(*alike, decoders)))

@@ -9,6 +9,8 @@ from tiny import assert_same, build_backbone, peft_model, plain_logprobs, plain_
 
 from lora_ens import LoraEnsemble, Prediction
 from lora_ens.data.spans import spans_of
+from lora_ens.evaluation.grading import evaluate_examples
+from lora_ens.evaluation.summary import tables
 from lora_ens.inference.extractive.reranking import MEASURES, Reranker
 
 
@@ -59,6 +61,11 @@ def test_a_runner_up_is_scored_as_in_peft_and_survives_json(reader, tmp_path):
     for own in Prediction.from_dict(json.loads(json.dumps(p.as_dict()))).runners_up or pytest.fail():
         expected = plain_logprobs(model, prompt, own.token_ids)
         np.testing.assert_allclose(own.token_logprobs[0], expected, atol=1e-3)
+
+
+def test_a_reranked_ensemble_is_reported_beside_its_members(reader):
+    found = list(tables(evaluate_examples(reader, reader.untrained(ROWS), "toy", {})))
+    assert found[0].as_dict()["exact match"]["ensemble"]["value"] > 0.85
 
 
 def test_a_reranker_learns_what_tells_one_prompts_answers_apart():
