@@ -97,7 +97,8 @@ class Tree:
         with_trunk: bool = False,
     ) -> None:
         self.trunk = Trunk([0], context) if with_trunk else None
-        self.tries = {member: Trie(self.trunk.tries[0] if self.trunk else None) for member in members}
+        below = self.trunk.tries[0] if self.trunk else None
+        self.tries: dict[int, Trie] = {member: Trie(below) for member in members}
         self.context, self.is_context = context, is_context
         self.start = len(context.tries[0].tokens) if context else 0
         # A tree that is read more than once has slots in the KV cache. A context keeps its own keys and
