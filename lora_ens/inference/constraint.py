@@ -11,7 +11,7 @@ from lora_ens.data.tokenization import Tokens
 from lora_ens.data.tokenization.template import Encoder
 
 LIKELIEST = 16  # tokens tried before those that the context itself would go on with
-LEAST_START = 0.002  # the least probability of a runner-up's first token
+LEAST_START = 1 / 30  # the least probability of a runner-up's first token, over that of the likeliest
 LOOKAHEAD = 24  # characters
 PARTIAL = "\ufffd"  # what the first bytes of a character decode to
 
@@ -46,8 +46,9 @@ class Constraint:
 
     def another_start(self) -> int:
         """The first token that the members found likeliest, of those with which no answer has begun."""
-        least, taken = LEAST_START * len(self._begun), {*self._begun, *self._offered}
         likeliest = sorted(self._starts, key=self._starts.__getitem__, reverse=True)
+        least = LEAST_START * max(self._starts[own] for own in self._begun)
+        taken = {*self._begun, *self._offered}
         free = (own for own in likeliest if self._starts[own] >= least and own not in taken)
         self._offered.append(next((own for own in free if self.allows((own,))), self.encoder.end))
         return self._offered[-1]

@@ -1,11 +1,11 @@
 """Decoding. A finished answer leaves the batch, and the last few use speculative decoding."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import batched, chain
+from typing import Self
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from lora_ens.inference.constraint import Constraint
 from lora_ens.inference.structured.grammar import Grammar
 
 MAX_DRAFT_TOKENS = 8
-LEAST_LIKELIHOOD = 0.0003  # below it, a runner-up is given up
+RUNNER_UP_TOKENS = 8  # longer ones seldom win, and would keep a batch waiting
 
 
 def speculative_draft(source: Tokens, written: Tokens, most: int) -> Tokens:
@@ -84,19 +84,15 @@ class Decoder:
 class RunnerUp(Decoder):
     """It begins as no member did, so it must take its first step after theirs."""
 
+    @classmethod
+    def beside(cls, own: Decoder) -> Self:
+        room = min(own.room, RUNNER_UP_TOKENS)
+        return cls(own.trie, [*own.nodes], room, own.stream, own.source, own.constraint)
+
     def constrain(self, place: int, temperature: float, token: int, logprobs: torch.Tensor) -> int:
         if self.steps or not isinstance(self.constraint, Constraint):
             return super().constrain(place, temperature, token, logprobs)
         return self.constraint.another_start()
-
-    def take(self, steps: Sequence[Step], end: int) -> None:
-        super().take(steps, end)
-        if not self.is_likely:
-            self.nodes = []
-
-    @property
-    def is_likely(self) -> bool:
-        return sum(step[1] for step in self.steps) >= math.log(LEAST_LIKELIHOOD)
 
 
 def decode(
@@ -119,8 +115,8 @@ def decode(
         if not temperature and (spare := CHEAP_ROWS // len(decoders) - 1) > 0:
             writers = Counter(decoder.trie for decoder in decoders)
             for decoder in decoders:
-                # Runners-up are too short for their rejected tokens to fill the cache.
-                if (alone := writers[decoder.trie] == 1) or isinstance(decoder, RunnerUp):
+                # Extracts are too short for their rejected tokens to fill the cache.
+                if (alone := writers[decoder.trie] == 1) or isinstance(decoder.constraint, Constraint):
                     decoder.speculate(spare, alone)
         forward()
         alike = [own for own in alike if all(len(decoder.nodes) == 1 for decoder in own)]

@@ -14,7 +14,7 @@ from lora_ens.data.tokenization.template import Prompt
 from lora_ens.engine.batching import Bundle
 from lora_ens.engine.head import TokenScore
 from lora_ens.inference.constraint import Constraint
-from lora_ens.inference.decoding import Decoder, RunnerUp, decode
+from lora_ens.inference.decoding import RUNNER_UP_TOKENS, Decoder, RunnerUp, decode
 from lora_ens.inference.extractive.cues import text_cues
 from lora_ens.inference.extractive.reading import Extraction
 from lora_ens.inference.prediction import ANSWER_LOGIT, Prediction
@@ -49,11 +49,11 @@ class Generation:
     def run(self, prompts: Sequence[Prompt]) -> Iterator[dict[int, Prediction]]:
         """Yield each batch's predictions under their prompts' indices."""
         left, expected = set(range(len(prompts))), EXPECTED_ANSWER_TOKENS
-        written = self._samples + self.runners_up / len(self.runner.members)  # answers a member
+        further = math.ceil(self.runners_up * RUNNER_UP_TOKENS / len(self.runner.members))  # for each member
         while indices := sorted(left):
             waiting = [prompts[index] for index in indices]
             rooms = [self._room(prompt) for prompt in waiting]
-            answer_tokens = [math.ceil(written * min(room, expected)) for room in rooms]
+            answer_tokens = [self._samples * min(room, expected) + further for room in rooms]
             self.runner.aim_for((sum(own.length for own in waiting) + sum(answer_tokens)) / len(waiting))
             try:
                 for batch in self.runner.batches(waiting, answer_tokens):
@@ -82,11 +82,11 @@ class Generation:
         constraints = {index: self._constraint(prompts[index]) for index in drafts}
         for trees in self.runner.trees(batch):
             for index, own in self._decode(prompts, trees, constraints, may_replan):
-                draft = self._draft(prompts[index], own)
                 if isinstance(own, RunnerUp):
-                    further[index] += [draft] * (draft.is_whole and own.is_likely)
+                    if self._is_new(own, [*drafts[index], *further[index]]):
+                        further[index].append(self._draft(prompts[index], own))
                     continue
-                drafts[index].append(draft)
+                drafts[index].append(draft := self._draft(prompts[index], own))
                 if self.extraction and self.extraction.no_answer:
                     empty = np.clip(np.exp(own.empty_logprob), 1e-6, 1 - 1e-6)
                     draft.measures[ANSWER_LOGIT] = float(np.log((1 - empty) / empty))
@@ -114,6 +114,11 @@ class Generation:
             index: replace(self._winner(own, drafts[index]), runners_up=further[index])
             for index, own in candidates.items()
         }
+
+    def _is_new(self, decoder: Decoder, found: list[Prediction]) -> bool:
+        """Whether it wrote a whole answer, and not one that other tokens have spelt already."""
+        encoder, tokens = self.recorder.encoder, tuple(step[0] for step in decoder.steps)
+        return tokens[-1] == encoder.end and encoder.text(tokens) not in {"", *(own.answer for own in found)}
 
     def _draft(self, prompt: Prompt, decoder: Decoder) -> Prediction:
         tokens, logprobs, entropy = zip(*decoder.steps)
@@ -152,7 +157,7 @@ class Generation:
 
         last, voters = runner.members[-1], len(decoders)
         decoders += [
-            (index, RunnerUp(own.trie, [*own.nodes], own.room, own.stream, own.source, own.constraint))
+            (index, RunnerUp.beside(own))
             for index, own in decoders
             if own.trie is trees[index].tries.get(last)
             for _ in range(self.runners_up)

@@ -2,7 +2,7 @@
 task: squad
 copy_of: rajpurkar/squad
 train_size: 3200
-calibration_size: 1000
+calibration_size: 1710
 precision: bf16
 half: true
 epochs: 1

@@ -91,7 +91,7 @@ def rewrite(path, change):
         ),
         (lambda f: rewrite(f / "ensemble.json", lambda b: b[:50]), "ensemble.json is damaged"),
         (
-            lambda f: rewrite(f / "ensemble.json", lambda b: b.replace(b'n": 6', b'n": 9', 1)),
+            lambda f: rewrite(f / "ensemble.json", lambda b: b.replace(b'n": 7', b'n": 9', 1)),
             "format version 9",
         ),
         (

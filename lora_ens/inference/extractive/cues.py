@@ -136,7 +136,7 @@ TEXT_CUES = Place._fields + Edges._fields + Wording._fields
 CUES = TEXT_CUES + Doubt._fields
 
 
-@lru_cache(1024)
+@lru_cache(32)
 def text_cues(context: str, prompt: str, answer: str) -> dict[str, float]:
     """Those that need no member."""
     passage = passage_of(context, prompt)
@@ -148,7 +148,8 @@ def text_cues(context: str, prompt: str, answer: str) -> dict[str, float]:
 def cues(prediction: Prediction, context: str, prompt: str) -> list[dict[str, float]]:
     """Of the ensemble's answer, then of each draft as if its member were alone."""
     read, answers = context[slice(*prediction.excerpt or (None,))], [prediction, *prediction.drafts]
-    by_text = {own.answer: text_cues(read, prompt, own.answer) for own in answers}
+    known = {own.answer: own.cues for own in (*prediction.drafts, *prediction.runners_up)}
+    by_text = {own.answer: known.get(own.answer) or text_cues(read, prompt, own.answer) for own in answers}
     pulls = {text: own["pull"] for text, own in by_text.items()}
     doubts = (dict(zip(Doubt._fields, map(float, Doubt.of(own, pulls)))) for own in answers)
     return [by_text[own.answer] | doubt for own, doubt in zip(answers, doubts)]

@@ -13,8 +13,8 @@ from lora_ens.confidence.calibration import Calibrator, Measured
 from lora_ens.inference.extractive.cues import TEXT_CUES
 
 MEASURES = ("votes", "likelihood", "log_likelihood", "support", "echo", "length", *TEXT_CUES)
-PENALTY = 200
-RUNNERS_UP = 4
+PENALTY = 600
+RUNNERS_UP = 3
 NEVER = -1e9  # the logit of an answer that cannot be right
 
 Rated = Sequence[tuple[Measured, bool]]  # one prompt's answers, each with whether it is right
