@@ -14,7 +14,7 @@ DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_MEMBERS = 256
 MAX_CHOICES = 1000
 # Shares of the blocks, from the bottom, that the fast preset leaves without adapters, and makes a trunk of.
-FAST_BARE_BLOCKS, FAST_SHARED_BLOCKS = 1 / 4, 2 / 3
+FAST_BARE_BLOCKS, FAST_SHARED_BLOCKS = 1 / 4, 1 / 2
 
 Estimator = Literal["ensemble", "single", "single_sampled"]
 Choice = Literal["vote", "likelihood"]
