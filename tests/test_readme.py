@@ -53,7 +53,7 @@ UNANSWERED = {
     "How tall is the lighthouse?": ("A storm damaged the lighthouse in 1887. It was repaired by the navy."),
     "What did the farm grow?": ("Lena Brandt bought the farm in 1952 and left it to her niece."),
 }
-MISSED = ("What is the bridge made of?", "Why was the school closed?", "How tall is the lighthouse?")
+MISSED = ("Why was the school closed?", "How tall is the lighthouse?")
 KNOWN_MISS = pytest.mark.xfail(reason="it answers with a year, at 0.5 or more; see the README's limits")
 
 
