@@ -254,7 +254,7 @@ class LoraEnsemble:
         if max_error is not None:
             require_number("max_error", max_error, 1e-4, 0.99)
         given, call = read_examples(examples, labelled=True), self._call(settings)
-        fresh, answerer, chosen = self.untrained(given, **settings), call.answerer(), call.settings
+        fresh, answerer, chosen = self._untrained(given, call), call.answerer(), call.settings
         if have_verdicts(given):
             scored = self._call(settings | {"choices": []}).score(fresh, [own.answers[0] for own in fresh])
             scored = answering.with_familiarity(self._manifest, scored, call.now)
@@ -270,8 +270,10 @@ class LoraEnsemble:
 
     def untrained(self, examples: Any, **settings: Any) -> list[Example]:
         """Those of these labelled examples that the members were not trained on."""
-        given, choices = read_examples(examples, labelled=True), self._call(settings).settings.choices
-        classes.warn_of_labels(given, choices, self._manifest.classes, matcher(self.match))
+        return self._untrained(read_examples(examples, labelled=True), self._call(settings))
+
+    def _untrained(self, given: list[Example], call: Call) -> list[Example]:
+        classes.warn_of_labels(given, call.settings.choices, self._manifest.classes, matcher(self.match))
         return calibrating.untrained(given, self._manifest)
 
     def calibrated_on(self, examples: Sequence[Example]) -> int:
