@@ -10,7 +10,13 @@ import numpy as np
 
 from lora_ens.confidence import Array
 from lora_ens.confidence.abstention import Score, Threshold
-from lora_ens.confidence.calibration import CALIBRATED_MEASURES, Calibrator, CannotCalibrate, Measured
+from lora_ens.confidence.calibration import (
+    CALIBRATED_MEASURES,
+    PENALTY,
+    Calibrator,
+    CannotCalibrate,
+    Measured,
+)
 from lora_ens.data import NO_ANSWER, Example, Same, is_right
 from lora_ens.inference.extractive.cues import CUES, cues
 from lora_ens.inference.extractive.reranking import Reranker
@@ -30,6 +36,7 @@ EXTRACT_MEASURES = (
     *("likelihood", "log_likelihood", "votes", "entropy", "answer_reverse_mutual_information"),
     *("support", "echo", "length", *CUES),
 )
+OPTIONAL_MEASURES = (SEMANTIC_ENTROPY, SHARE, LOG_SHARE)  # used where the answers have them
 PENALTY_WITH_CUES = 1 / 0.03
 ANSWERABLE_MEASURES = (
     ANSWER_LOGIT,
@@ -100,9 +107,7 @@ class Calibration:
         judged = ANSWER_LOGIT in predictions[0].measures
         extracts = are_extracts(list(compress(predictions, answerable)))
         measured = [_measured(p, example, extracts or judged) for p, example in zip(predictions, examples)]
-        options: Any = {"usual": EXTRACT_MEASURES, "penalty": PENALTY_WITH_CUES} if extracts else {}
-        if SEMANTIC_ENTROPY in predictions[0].measures:
-            options["usual"] = (*options.get("usual", CALIBRATED_MEASURES), SEMANTIC_ENTROPY)
+        usual, penalty = (EXTRACT_MEASURES, PENALTY_WITH_CUES) if extracts else (CALIBRATED_MEASURES, PENALTY)
         asked = min(len(p.drafts) for p in predictions)
         places, deciders = range(1 + asked), []
         with suppress(CannotCalibrate):
@@ -116,8 +121,8 @@ class Calibration:
                 own[place] if p.is_whole and (has_one or not judged) else None
                 for own, p, has_one in zip(measured, answers, answerable)
             ]
-            more = {"usual": (*options["usual"], SHARE, LOG_SHARE)} if SHARE in answers[0].measures else {}
-            return Calibrator.fit(rows, right, against=DISTANCE, **options | more)
+            names = [*usual, *(own for own in OPTIONAL_MEASURES if own in answers[0].measures)]
+            return Calibrator.fit(rows, right, usual=names, penalty=penalty, against=DISTANCE)
 
         ensemble = calibrator(0)
         members: list[Calibrator | None] = [None] * asked
