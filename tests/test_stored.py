@@ -58,12 +58,14 @@ def test_boosting_models(version, monkeypatch):
     np.testing.assert_allclose(model.predict_interval(expected["rows"]), expected["interval"], atol=1e-3)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_classifiers(version):
     expected = json.loads((STORED / f"classifier-{version}.json").read_text())
     model = LoraEnsembleClassifier.from_pretrained(
         STORED / f"classifier-{version}", backbone=STORED / "backbone"
     )
-    for own, record in zip(model.assess(list(expected)), expected.values(), strict=True):
+    for own, record in zip(
+        model.assess([own.split("|") for own in expected]), expected.values(), strict=True
+    ):
         assert own.answer == record.pop("answer")
         assert {name: getattr(own, name) for name in record} == pytest.approx(record, abs=1e-3)

@@ -12,7 +12,10 @@ from lora_ens.classifier.committee import Committee, Scores
 from lora_ens.classifier.labels import Labels, Truth
 from lora_ens.classifier.lexicon import fit_lexicon
 from lora_ens.classifier.logistic import Logistic, cross_entropy
+from lora_ens.classifier.probe import fit_probe
+from lora_ens.classifier.subspaces import fit_subspaces
 from lora_ens.classifier.texts import Cells
+from lora_ens.classifier.tokens import CachedTokens
 from lora_ens.confidence import Array
 from lora_ens.confidence.centroids import Centroids
 from lora_ens.confidence.scaling import Scaling
@@ -96,12 +99,28 @@ def fit_committee(
     paths = np.array([list(map(own.fit, PENALTIES)) for own in regressions(vectors)]).swapaxes(0, 1)
     # The mean of the two heads ranks errors better than either.
     heads = min((paths + trained) / 2, key=lambda own: loss_of(held_out(own)))
-    logits, given = held_out(heads), rows._replace(weights=rows.weights / rows.weights.mean())
-    lexicon, added = fit_lexicon(*given, folds, several, lambda own: loss_of(logits + own)) or (None, 0)
+    centroids = Centroids.fit(vectors, truth, weights > 0)
+    logits, distances = held_out(heads), centroids.distances(vectors)[left_out]
+
+    def loss_with(added: np.ndarray) -> float:
+        return loss_of(logits + added)
+
+    tokens, shares = CachedTokens(corpus), rows.weights / rows.weights.mean()
+    probe = None
+    if len(rows.texts[0]) > 1:
+        probe, added = fit_probe(tokens, rows.truth, shares, folds, several, loss_with) or (None, 0)
+        logits = logits + added
+    taught, groups = truth & weights.any(axis=0)[:, None], np.append(rows.groups, -1 - np.arange(len(names)))
+    subspaces, added, unmatched = fit_subspaces(tokens, taught, groups, folds, distances, loss_with) or (
+        None,
+        0,
+        0,
+    )
+    logits = logits + added
+    lexicon, added = fit_lexicon(*rows._replace(weights=shares), folds, several, loss_with) or (None, 0)
     members = [
         member.with_head(torch.tensor(own[:-1].T), torch.tensor(own[-1]))
         for member, own in zip(averaged(members, members, first_own), heads)
     ]
-    centroids = Centroids.fit(vectors, truth, weights > 0)
-    scores = Scores(logits + added, centroids.distances(vectors)[left_out])
-    return Committee(encoder, members, first_own, centroids, lexicon), scores
+    committee = Committee(encoder, members, first_own, centroids, lexicon, probe, subspaces)
+    return committee, Scores(logits + added, distances + unmatched)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-ITERATIONS = 30
+ITERATIONS, FOLDS = 30, 5
 STARTING_SCALE, STARTING_PENALTY = 16, 0.5
 
 
@@ -40,6 +40,19 @@ def descend(
         return shares @ cross_entropy(logits, targets, several) + penalty / 2 * head[:-1].square().sum()
 
     torch.optim.LBFGS([head], max_iter=ITERATIONS, history_size=10, line_search_fn="strong_wolfe").step(loss)
+
+
+def cross_validated(
+    x: Any, truth: np.ndarray, weights: np.ndarray, folds: np.ndarray, penalty: float, several: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of heads that each leave out a fold, and each row's logits under the one that left it out."""
+    heads, held_out = [], np.zeros(truth.shape, np.float32)
+    for left in (folds % FOLDS == fold for fold in np.unique(folds % FOLDS)):
+        head = prior_head(x.shape[1], truth[~left])
+        descend(head, x[~left], truth[~left], weights[~left], penalty, several)
+        held_out[left] = x[left] @ head.numpy()
+        heads.append(head.numpy())
+    return np.mean(heads, axis=0), held_out
 
 
 @dataclass

@@ -12,6 +12,8 @@ from lora_ens.classifier.calibration import Calibration
 from lora_ens.classifier.committee import Committee, Scores
 from lora_ens.classifier.labels import Labels, Truth
 from lora_ens.classifier.lexicon import Lexicon
+from lora_ens.classifier.probe import Probe
+from lora_ens.classifier.subspaces import Subspaces
 from lora_ens.confidence.abstention import Threshold
 from lora_ens.confidence.centroids import Centroids
 from lora_ens.data import model_hub
@@ -22,7 +24,7 @@ from lora_ens.engine.encoding.encoder import shared_encoder
 from lora_ens.engine.member_folder import MemberFolder
 from lora_ens.errors import LoraEnsError
 
-VERSIONS = (1, 2)  # 2 adds the lexicon, and a cut-off for each class
+VERSIONS = (1, 2, 3)  # 2 adds the lexicon, and a cut-off for each class; 3, the probe and the subspaces
 
 
 class HeldOut(NamedTuple):
@@ -65,6 +67,8 @@ def save(path: Path, settings: dict[str, Any], fitted: Fitted, backbone: str) ->
         "first_block": committee.first_block,
         "centroids": committee.centroids,
         "lexicon": committee.lexicon,
+        "probe": committee.probe,
+        "subspaces": committee.subspaces and asdict(committee.subspaces),
         "labels": asdict(fitted.labels),
         "columns": fitted.columns,
         "calibration": asdict(fitted.calibration),
@@ -86,8 +90,18 @@ def load(path: Path, backbone: str | None, device: Device) -> tuple[dict[str, An
         encoder.require_same(record["fingerprint"], record["backbone"], path)
         saved = record.get("lexicon")
         lexicon = saved and Lexicon(Vocabulary(*saved[0]), *saved[1:])
+        probe = (saved := record.get("probe")) and Probe(*saved)
+        subspaces = (saved := record.get("subspaces")) and Subspaces.from_saved(saved)
         return record["settings"] | {"backbone": encoder.name}, Fitted(
-            Committee(encoder, members, record["first_block"], Centroids(*record["centroids"]), lexicon),
+            Committee(
+                encoder,
+                members,
+                record["first_block"],
+                Centroids(*record["centroids"]),
+                lexicon,
+                probe,
+                subspaces,
+            ),
             Labels(**record["labels"]),
             record["columns"],
             Calibration.from_saved(record["calibration"]),

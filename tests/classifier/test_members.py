@@ -19,7 +19,8 @@ from lora_ens import LoraEnsemble, LoraEnsError
 from lora_ens import LoraEnsembleClassifier as Classifier
 from lora_ens.classifier import fitting
 from lora_ens.classifier.averaging import averaged, first_trained
-from lora_ens.engine.encoding.encoder import shared_encoder
+from lora_ens.engine.encoding.corpus import Corpus
+from lora_ens.engine.encoding.encoder import Padded, shared_encoder
 
 TEXTS = ["abc", "efg hhh ijk mn", "a b c d " * 100]
 
@@ -167,3 +168,18 @@ for lengths in (range(1, 30), range(30, 200)):
 def test_memory_does_not_grow_with_each_new_length_of_text(bert):
     before, after = map(float, run_script(MANY_SHAPES, bert).split())
     assert after - before < 20
+
+
+@given(st.lists(st.integers(1, 150), min_size=1, max_size=12))
+def test_passes_cut_to_save_padding_equal_one_pass(bert, lengths):
+    encoder, rows = shared_encoder(bert), list(range(len(lengths)))
+    texts = encoder.windowing([["a" * own] for own in lengths])
+    whole = Padded(texts, encoder.device)
+    expected = encoder.vectors(whole, *encoder.lower(whole, [2], {}), 2, {}, [1])
+    np.testing.assert_allclose(Corpus(encoder, texts, 2).vectors(None, rows), expected.cpu(), atol=1e-4)
+
+
+def test_short_texts_are_not_padded_to_a_long_one(bert):
+    encoder = shared_encoder(bert, device="cpu")
+    corpus = Corpus(encoder, encoder.windowing([["a" * own] for own in (60, 2, 3, 2)]), 2)
+    assert [rows for _, rows, _ in corpus.passes(None, range(4))] == [[1, 3, 2], [0]]

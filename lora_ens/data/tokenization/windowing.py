@@ -44,3 +44,14 @@ class Windowing:
             starts = range(0, len(tokens), size)
             texts.append(tuple((*self.opening, *tokens[n : n + size], *self.closing) for n in starts))
         return texts
+
+    def columns(self, text: Text) -> list[int]:
+        """Which column each token is of. An end marker opens a column, and any other separator closes one."""
+        found, column = [], 0
+        for window in text:
+            found.append(column)
+            for token in window[1 : len(window) - len(self.closing)]:
+                found.append(column + (token == self.separator[0] and not self.closing))
+                column += token == self.separator[0]
+            found += [column] * len(self.closing)
+        return found

@@ -14,6 +14,8 @@ from lora_ens.engine.batching import pack
 from lora_ens.engine.encoding.encoder import Encoder, Padded
 from lora_ens.engine.stack import Stack
 
+PASS_COST = 48  # on a CPU, starting a pass takes about as long as reading so many tokens
+
 Pass = tuple[slice, list[int], Tensor]  # some members, some rows, and their vectors [members, rows, width]
 
 
@@ -35,8 +37,8 @@ class Corpus:
             len(stack.members) if stack else 1,
         )
         for group in self._packed(rows, encoder.pass_tokens):
-            lower = dict(zip(group, self._lower(group)))
-            for own in self._packed(group, encoder.pass_tokens // count):
+            lower = dict(zip(group, self.lower(group)))
+            for own in self._packed(group, encoder.pass_tokens // count, count):
                 batch, states = self._padded(own), torch.cat([lower[row] for row in own])
                 step = max(1, 2 * encoder.pass_tokens // batch.mask.numel())
                 for first in range(0, count, step):
@@ -53,15 +55,31 @@ class Corpus:
             found[members, distinct.searchsorted(own)] = vectors.cpu().numpy()
         return found[:, places]
 
-    def _packed(self, rows: Iterable[int], tokens: int) -> Iterator[list[int]]:
-        return pack(sorted(rows, key=self.sizes.__getitem__), self.sizes.__getitem__, tokens)
+    def _packed(self, rows: Iterable[int], tokens: int, copies: int = 1) -> Iterator[list[int]]:
+        for run in pack(sorted(rows, key=self.sizes.__getitem__), self.sizes.__getitem__, tokens):
+            yield from self._less_padded(run, copies) if self.encoder.device.type == "cpu" else [run]
 
-    def _padded(self, rows: list[int]) -> Padded:
+    def _less_padded(self, rows: list[int], copies: int) -> Iterator[list[int]]:
+        """Cut a run of ever longer texts wherever the padding that this saves outweighs another pass."""
+        widths = np.maximum.accumulate([len(self.texts[row][0]) for row in rows])
+        saved = np.cumsum([len(self.texts[row]) for row in rows]) * (widths[-1] - widths) * copies
+        if saved.max() <= PASS_COST:
+            yield rows
+            return
+        cut = saved.argmax() + 1
+        yield from self._less_padded(rows[:cut], copies)
+        yield from self._less_padded(rows[cut:], copies)
+
+    def _padded(self, rows: Sequence[int]) -> Padded:
         return Padded([self.texts[row] for row in rows], self.encoder.device)
 
-    def _lower(self, rows: list[int]) -> Sequence[Tensor]:
-        states = self.encoder.lower(self._padded(rows), self.first_block, self.shared)
-        return states.split([self.sizes[row] for row in rows])
+    def inputs(self, rows: Sequence[int], blocks: Sequence[int]) -> list[Sequence[Tensor]]:
+        """For each of those blocks, each row's states."""
+        sizes = [self.sizes[row] for row in rows]
+        return [own.split(sizes) for own in self.encoder.lower(self._padded(rows), blocks, self.shared)]
+
+    def lower(self, rows: Sequence[int]) -> Sequence[Tensor]:
+        return self.inputs(rows, [self.first_block])[0]
 
 
 class CachedCorpus(Corpus):
@@ -74,10 +92,10 @@ class CachedCorpus(Corpus):
         by_row = np.split(np.asarray(states), np.cumsum(self.sizes)[:-1])
         with progress("Reading text", len(by_row)) as advance:
             for rows in self._packed(range(len(by_row)), self.encoder.pass_tokens):
-                for row, own in zip(rows, super()._lower(rows)):
+                for row, own in zip(rows, super().lower(rows)):
                     by_row[row][:] = own.cpu().numpy()
                 advance(len(rows))
         return by_row
 
-    def _lower(self, rows: list[int]) -> Sequence[Tensor]:
+    def lower(self, rows: Sequence[int]) -> Sequence[Tensor]:
         return [torch.from_numpy(self._cache[row]).to(self.encoder.device) for row in rows]

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -28,11 +28,12 @@ PASS_TOKENS = {"cpu": 2048, "other": 32_768}
 
 @dataclass
 class _Part:
-    """The blocks to run. The first of them is given `states`; without them, what it would get is kept."""
+    """The blocks to run. The first of them is given `states`; without them, those below it run."""
 
     first_block: int
     states: Tensor | None = None
-    kept: Tensor | None = None
+    watched: Sequence[int] = ()
+    kept: dict[int, Tensor] = field(default_factory=dict)  # the inputs of `watched` blocks
 
 
 _PART: ContextVar[_Part] = ContextVar("part")
@@ -83,16 +84,15 @@ class Encoder(FrozenModel):
         for number, block in enumerate(blocks):
             block.forward = partial(_run_block, number, isinstance(outputs[0], tuple), block.forward)
         sample, top = Padded(texts, self.device), self.depth - 1
-        ours = self._upper(sample, self.lower(sample, top, {}), top, {}, [1])[0, sample.mask].cpu()
+        ours = self._upper(sample, self.lower(sample, [top], {})[0], top, {}, [1])[0, sample.mask].cpu()
         if not (gap := (ours - expected).abs().max()) <= TOLERANCE * expected.std():
             raise LoraEnsError(f"its states differ from Transformers' by {gap:.2g}.")
 
     @torch.no_grad()
-    def lower(self, batch: Padded, first_block: int, factors: dict[str, Factors]) -> Tensor:
-        """What the blocks below `first_block` give under one member's factors: [tokens, width], unpadded."""
-        self._run(batch, part := _Part(first_block), factors, [1])
-        assert part.kept is not None
-        return part.kept[batch.mask]
+    def lower(self, batch: Padded, blocks: Sequence[int], factors: dict[str, Factors]) -> list[Tensor]:
+        """The input of each of those blocks under one member's factors: [tokens, width], unpadded."""
+        self._run(batch, part := _Part(max(blocks), watched=blocks), factors, [1])
+        return [part.kept[block][batch.mask] for block in blocks]
 
     def vectors(
         self, batch: Padded, lower: Tensor, first_block: int, factors: dict[str, Factors], present: list[int]
@@ -129,8 +129,10 @@ def _run_block(
     number: int, in_tuple: bool, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     part = _PART.get()
-    if number == part.first_block:
-        part.kept, hidden = hidden, hidden if part.states is None else part.states
+    if number in part.watched:
+        part.kept[number] = hidden
+    if number == part.first_block and part.states is not None:
+        hidden = part.states
     if (number >= part.first_block) == (part.states is None):
         return (hidden,) if in_tuple else hidden
     pause()
