@@ -44,7 +44,7 @@ class Subspaces:
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:
-        return cls(**saved | {"blend": Blend(*saved["blend"])})
+        return replace(cls(**saved), blend=Blend(*saved["blend"]))
 
     @cached_property
     def _axes(self) -> Tensor:
@@ -104,7 +104,7 @@ def fit_subspaces(
 
     def sample(among: np.ndarray) -> list[Tokens]:
         rows = order[among[order]]
-        return [texts[row] for row in rows[np.cumsum(sizes[rows]) - sizes[rows] < MAX_TOKENS]]
+        return [texts[row] for row in rows[np.cumsum(sizes[rows]) - sizes[rows] < MAX_TOKENS].tolist()]
 
     truth = truth & [len(np.unique(groups[own])) >= MIN_ROWS for own in truth.T]
     states = torch.cat([texts[row].states[:MAX_TOKENS] for row in order[:SAMPLED_ROWS]]).numpy()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lora_ens.engine.encoding.corpus import CachedCorpus, Corpus
@@ -21,7 +22,7 @@ def _tokens(corpus: Corpus, row: int, states: Tensor) -> Tokens:
     text, windowing = corpus.texts[row], corpus.encoder.windowing
     counted = np.concatenate([np.arange(len(own)) >= windowing.uncounted for own in text])
     columns = np.array(windowing.columns(text))
-    return Tokens(np.concatenate(text)[counted], columns[counted], states.cpu()[counted])
+    return Tokens(np.concatenate(text)[counted], columns[counted], states.cpu()[torch.from_numpy(counted)])
 
 
 class CachedTokens(Sequence[Tokens]):
