@@ -104,10 +104,10 @@ def fit_subspaces(
 
     def sample(among: np.ndarray) -> list[Tokens]:
         rows = order[among[order]]
-        return [texts[row] for row in rows[np.cumsum(sizes[rows]) - sizes[rows] < MAX_TOKENS].tolist()]
+        return [texts[row] for row in rows[np.cumsum(sizes[rows]) - sizes[rows] < MAX_TOKENS]]
 
     truth = truth & [len(np.unique(groups[own])) >= MIN_ROWS for own in truth.T]
-    states = torch.cat([texts[row].states[:MAX_TOKENS] for row in order[:SAMPLED_ROWS]]).numpy()
+    states = torch.cat([texts[row].states[:MAX_TOKENS] for row in order[:SAMPLED_ROWS].tolist()]).numpy()
     unblended = Blend(1, np.zeros(1, np.float32))
     base = Subspaces(states.mean(axis=0), scale_of(states), _idf(ids, groups), states[:0], unblended, 1)
     logits, added = np.zeros((len(folds), truth.shape[1]), np.float32), np.zeros(len(folds), np.float32)
