@@ -14,7 +14,7 @@ from lora_ens.confidence.novelty import Novelty
 from lora_ens.confidence.scaling import Scaling
 
 # Of held-out rows. An out-of-scope request is worded like any other, so the limit must lie close.
-UNFAMILIAR_SHARE = 0.035
+UNFAMILIAR_SHARE = 0.0325
 CUTS = np.linspace(0.5, 0.04, 47)
 MIN_FOR_OWN_CUT = 10  # rows that have the label
 MEASURES = ("likelihood", "log_likelihood")

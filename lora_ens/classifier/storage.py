@@ -24,7 +24,8 @@ from lora_ens.engine.encoding.encoder import shared_encoder
 from lora_ens.engine.member_folder import MemberFolder
 from lora_ens.errors import LoraEnsError
 
-VERSIONS = (1, 2, 3)  # 2 adds the lexicon, and a cut-off for each class; 3, the probe and the subspaces
+# 2 adds the lexicon, and a cut-off for each class; 3, the probe, the subspaces and the centroids' axes
+VERSIONS = (1, 2, 3)
 
 
 class HeldOut(NamedTuple):

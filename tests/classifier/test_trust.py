@@ -121,6 +121,14 @@ def test_a_point_between_the_topics_of_one_class_is_far():
     assert centroids.distances(points.mean(axis=1, keepdims=True)) > np.median(centroids.distances(points))
 
 
+def test_a_step_along_a_clusters_spread_is_nearer_than_one_across_it():
+    points = np.random.default_rng(0).normal(size=(1, 12, 8)) * [1, *[0.1] * 7]
+    centroids = Centroids.fit(points, np.ones((12, 1), bool), np.ones((1, 12), bool))
+    [[along, across]] = centroids.distances(centroids.centre + 3 * centroids.scale * np.eye(8)[None, :2])
+    assert along < across / 2 and across == pytest.approx(3, abs=0.1)
+    assert not Centroids.fit(points[:, :3], np.ones((3, 1), bool), np.ones((1, 3), bool)).axes.any()
+
+
 def test_a_rare_label_gets_a_cut_off_of_its_own():
     random = np.random.default_rng(0)
     logits = random.normal(size=(8000, 3)) * [3, 3, 1] - [0, 0, 3.5]
