@@ -74,10 +74,8 @@ class Committee:
 
     def _reading(self, texts: Sequence[Cells], windows: Sequence[Text]) -> Reading:
         stack, shared, heads = self._stacked
-        added, unmatched = (
-            np.zeros((len(texts), heads.shape[2]), np.float32),
-            np.zeros(len(texts), np.float32),
-        )
+        added = np.zeros((len(texts), heads.shape[2]), np.float32)
+        unmatched = np.zeros(len(texts), np.float32)
 
         def watch(rows: Sequence[int], tokens: list[Tokens]) -> None:
             if self.subspaces:

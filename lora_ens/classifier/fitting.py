@@ -111,11 +111,8 @@ def fit_committee(
         probe, added = fit_probe(tokens, rows.truth, shares, folds, several, loss_with) or (None, 0)
         logits = logits + added
     taught, groups = truth & weights.any(axis=0)[:, None], np.append(rows.groups, -1 - np.arange(len(names)))
-    subspaces, added, unmatched = fit_subspaces(tokens, taught, groups, folds, distances, loss_with) or (
-        None,
-        0,
-        0,
-    )
+    found = fit_subspaces(tokens, taught, groups, folds, distances, loss_with)
+    subspaces, added, unmatched = found or (None, 0, 0)
     logits = logits + added
     lexicon, added = fit_lexicon(*rows._replace(weights=shares), folds, several, loss_with) or (None, 0)
     members = [

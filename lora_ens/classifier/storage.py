@@ -89,20 +89,12 @@ def load(path: Path, backbone: str | None, device: Device) -> tuple[dict[str, An
         members = folder.members(dict(record["members"]), with_head=True)
         encoder, (marks, groups, scores, truth) = shared_encoder(name, device=device), record["held_out"]
         encoder.require_same(record["fingerprint"], record["backbone"], path)
-        saved = record.get("lexicon")
+        centroids, saved = Centroids(*record["centroids"]), record.get("lexicon")
         lexicon = saved and Lexicon(Vocabulary(*saved[0]), *saved[1:])
         probe = (saved := record.get("probe")) and Probe(*saved)
         subspaces = (saved := record.get("subspaces")) and Subspaces.from_saved(saved)
         return record["settings"] | {"backbone": encoder.name}, Fitted(
-            Committee(
-                encoder,
-                members,
-                record["first_block"],
-                Centroids(*record["centroids"]),
-                lexicon,
-                probe,
-                subspaces,
-            ),
+            Committee(encoder, members, record["first_block"], centroids, lexicon, probe, subspaces),
             Labels(**record["labels"]),
             record["columns"],
             Calibration.from_saved(record["calibration"]),
