@@ -9,7 +9,6 @@ EXPERIMENTS = {
     "label_issues": intents.flipped_labels,
     "select": intents.selecting,
     "speed": intents.speed,
-    "padding": intents.padding,
     "memory": memory.measure,
     "emotions": larger.emotions,
     "judged": larger.judged,

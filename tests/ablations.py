@@ -13,15 +13,17 @@ from timeit import timeit
 from typing import Any
 from unittest.mock import patch
 
+import pandas as pd
 from tiny import peak_megabytes
 
 from benchmarks.speed import contenders, ensembles
 from benchmarks.speed.comparison import in_fresh_process
 from benchmarks.speed.workloads import Workload, workloads
-from lora_ens import LoraEnsemble
+from lora_ens import LoraEnsemble, LoraEnsembleClassifier
 from lora_ens.cli.arguments import run
 from lora_ens.settings import DEFAULT_BACKBONE
 
+CLASSIFIER, TICKETS = "Classifier, training", Path(__file__).parents[1] / "examples" / "tickets.csv"
 TWINS = {"nothing": lambda *_: None, "zero": lambda *_: 0, "same": lambda own, *_: own}
 
 
@@ -56,6 +58,15 @@ class Ablation:
 
         return median(seconds(True) / seconds(False) for _ in range(pairs))
 
+    def classifier_ratio(self, pairs: int) -> float:
+        rows, model = pd.read_csv(TICKETS)[: self.examples], LoraEnsembleClassifier(epochs=1, first_block=3)
+
+        def seconds(on: bool) -> float:
+            with self.applied(on):
+                return timeit(partial(model.fit, rows.iloc[:, 0], rows.iloc[:, 1]), number=1)
+
+        return median(seconds(True) / seconds(False) for _ in range(pairs))
+
 
 @dataclass(frozen=True)
 class AblationRun:
@@ -81,9 +92,12 @@ def main(plan: AblationRun) -> None:
     with TemporaryDirectory() as scratch:
         for name, given in plan.ablations.items():
             own = Ablation(**given)
-            if not (folder := Path(scratch, works[own.workload].ensembles)).exists():
-                ensembles.prepare(works[own.workload], folder)
-            ratio = own.ratio(folder / own.ensemble, works[own.workload], plan.pairs)
+            if own.workload == CLASSIFIER:
+                ratio = own.classifier_ratio(plan.pairs)
+            else:
+                if not (folder := Path(scratch, works[own.workload].ensembles)).exists():
+                    ensembles.prepare(works[own.workload], folder)
+                ratio = own.ratio(folder / own.ensemble, works[own.workload], plan.pairs)
             print(f"Without {name}: {ratio - 1:+.0%} {'memory' if own.memory else 'time'}", flush=True)
 
 

@@ -13,6 +13,8 @@ ablations:
   masked adapter matmuls:
     {replace: engine.lora.MASKED_RANKS, by: 0, workload: "SQuAD, training", ensemble: fast, examples: 8}
   GELU by sigmoid: {replace: engine.gelu.BY_SIGMOID, by: false, workload: *squad, ensemble: fast}
+  cutting an encoder's passes:
+    {replace: engine.encoding.corpus.PASS_COST, by: 1000000, workload: "Classifier, training", examples: 64}
   discarding mapped pages:
     {replace: engine.loading.memory.CAN_DISCARD, by: false, workload: *short, memory: true}
   repacking outside the heap:

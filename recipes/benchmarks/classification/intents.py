@@ -4,7 +4,6 @@ import time
 from statistics import median
 from timeit import timeit
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 from sklearn.model_selection import cross_val_predict
@@ -12,7 +11,6 @@ from sklearn.model_selection import cross_val_predict
 from benchmarks.classification import peers
 from benchmarks.classification.plan import ClassifierRun
 from lora_ens.data import stream
-from lora_ens.engine.encoding import corpus
 from lora_ens.evaluation import metrics
 from lora_ens.evaluation.table import Cell, Table
 
@@ -121,20 +119,6 @@ def selecting(plan: ClassifierRun, name: str) -> Table:
     note = f"Accuracy on Banking77 after {FIRST_ROWS} random labels and {MORE_ROWS} more; {plan.seeds} seeds."
     return Table(
         name, note, ["select", "random", "difference"], [[f"{ours.mean():.3f}", f"{chance.mean():.3f}", gain]]
-    )
-
-
-def padding(plan: ClassifierRun, name: str) -> Table:
-    train = plan.read("intents/banking77/train_10").sort_values("label")[:80]
-
-    def seconds(cost: float) -> float:
-        with patch.object(corpus, "PASS_COST", cost):
-            model = plan.ours().set_params(epochs=1, first_block=3)
-            return timeit(lambda: model.fit(train.text, train.label), number=1)
-
-    ratio = median(seconds(np.inf) / seconds(corpus.PASS_COST) for _ in range(5))
-    return Table(
-        name, "Median of five paired fits.", ["without cutting passes"], [[f"{ratio - 1:+.0%} time"]]
     )
 
 

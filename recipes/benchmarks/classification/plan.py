@@ -11,9 +11,7 @@ from lora_ens.data import open_table
 from lora_ens.errors import DataUnavailable
 from lora_ens.settings import DEFAULT_ENCODER, Settings
 
-Task = Literal[
-    "banking77", "clinc150", "label_issues", "select", "speed", "padding", "memory", "emotions", "judged"
-]
+Task = Literal["banking77", "clinc150", "label_issues", "select", "speed", "memory", "emotions", "judged"]
 
 
 @dataclass(frozen=True)
