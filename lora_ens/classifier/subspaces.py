@@ -1,4 +1,4 @@
-"""A subspace classifier on the frozen backbone's token states (CLAFIC; Watanabe et al. 1967).
+"""A subspace classifier on the frozen backbone's token states.
 
 A text's mean state blurs the one word that decides its class. Here each token is matched on its own, by the
 share of it that lies along the principal axes of a class's tokens. What no class matches is unfamiliar.
