@@ -48,6 +48,8 @@ class SpeedRun(Settings):
         batch_sizes: The peers answer at each. The fastest gives their time, and the first their memory.
         only: Words of the workloads' names. Default: every workload.
         keep: A folder in which to keep the trained ensembles for another run with these settings.
+        fresh_processes: False runs all contenders in this process. That saves starting each, and measures
+            no memory, so it suits a GPU.
     """
 
     data: str | None = None
@@ -59,10 +61,14 @@ class SpeedRun(Settings):
     batch_sizes: tuple[int, ...] = (8, 32)
     only: list[str] | None = None
     keep: str | None = None
+    fresh_processes: bool = True
 
     def __post_init__(self) -> None:
         self._number("examples", 2, whole=True)
         self._number("rounds", 1, whole=True)
+
+    def perform[T](self, job: Callable[[], T]) -> T:
+        return in_fresh_process(job) if self.fresh_processes else job()
 
 
 def in_fresh_process[T](job: Callable[[], T]) -> T:
@@ -104,11 +110,11 @@ def _race(run: SpeedRun, work: Workload, folder: Path) -> dict[str, Timing]:
     logger.info("Timing: %s.", work.label)
     timings, seconds, again = {}, {}, {}
     for name, jobs in _jobs(run, work, folder).items():
-        found = list(map(in_fresh_process, jobs))
+        found = list(map(run.perform, jobs))
         best = min(range(len(jobs)), key=[own.seconds for own in found].__getitem__)
         timings[name], seconds[name], again[name] = found[0], [found[best].seconds], jobs[best]
     for name in EVERY_ROUND * (run.rounds - 1):
-        seconds[name].append(in_fresh_process(again[name]).seconds)
+        seconds[name].append(run.perform(again[name]).seconds)
     timings = {name: own._replace(seconds=median(seconds[name])) for name, own in timings.items()}
     if merged := timings.get(MERGED):
         timings[PLAIN] = merged._replace(seconds=merged.seconds / work.members)
@@ -117,13 +123,11 @@ def _race(run: SpeedRun, work: Workload, folder: Path) -> dict[str, Timing]:
         and work.backbone == DEFAULT_BACKBONE
         and llama_cpp.is_installed()
     ):
-        timings[LLAMA] = in_fresh_process(
-            partial(contenders.llama, folder, work, list(run.batch_sizes), tokens)
-        )
+        timings[LLAMA] = run.perform(partial(contenders.llama, folder, work, list(run.batch_sizes), tokens))
     return timings
 
 
-def _table(work: Workload, timings: dict[str, Timing], rate: float) -> Table:
+def _table(work: Workload, timings: dict[str, Timing], rate: float, with_memory: bool) -> Table:
     def row(name: str, own: Timing) -> list[Cell]:
         def over(*peers: str) -> str:
             times = [timings[peer].seconds for peer in peers if peer in timings]
@@ -132,11 +136,11 @@ def _table(work: Workload, timings: dict[str, Timing], rate: float) -> Table:
         rivals = RIVALS.get(name, ())  # on some CPUs our matmuls are no gain, and the plain loop is faster
         return [
             name,
-            f"{own.seconds:.1f} s",
+            f"{own.seconds:.2f} s",
             *(over(UNTUNED, *rivals[:1]), over(UNTUNED, *rivals), over(UNTUNED)),
             f"{own.operations / own.seconds / rate:.0%}" if own.operations and name != FAST else "",
             f"{own.megabytes:,.0f} MB ({own.megabytes / timings[UNTUNED].megabytes:.2f}x)"
-            * bool(own.megabytes),
+            * (with_memory and bool(own.megabytes)),
             f"{own.answer_tokens:.1f}" if own.answer_tokens else "",
         ]
 
@@ -171,7 +175,7 @@ def _prepare(work: Workload, folder: Path) -> None:
 
 
 def measure(run: SpeedRun) -> Iterator[Table]:
-    rates = in_fresh_process(contenders.matmul_rates)
+    rates = run.perform(contenders.matmul_rates)
     yield Table(
         "Matmul rates in float32",
         "Below, 'of the rate' is the matmuls that a job needs, over its time, as a share of the first. "
@@ -192,5 +196,5 @@ def measure(run: SpeedRun) -> Iterator[Table]:
                 if run.only and not any(word in work.label for word in run.only):
                     continue
                 if not (folder := Path(run.keep or scratch, work.ensembles)).exists():
-                    in_fresh_process(partial(_prepare, work, folder))
-                yield _table(work, _race(run, work, folder), max(rates))
+                    run.perform(partial(_prepare, work, folder))
+                yield _table(work, _race(run, work, folder), max(rates), run.fresh_processes)
