@@ -2,7 +2,9 @@ PYTHON ?= python3
 PEERS_PYTHON ?= python3.14
 BIN := .venv/bin
 READY := .venv/.installed
-# pip compiles nothing, as most modules are never imported. Those that are must be cached.
+# uv unpacks torch's gigabytes in a third of pip's time.
+INSTALL := $(BIN)/uv pip install --quiet --system-certs --python .venv --constraint constraints.txt
+# It compiles nothing, as most modules are never imported. Those that are must be cached.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install test lint pytest demo train-adapters boost bench bench-classifier ablations
@@ -11,7 +13,8 @@ install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
+	$(INSTALL) --editable ".[dev]"
 	touch $@
 
 test: $(READY)
@@ -54,11 +57,11 @@ boost: $(READY)
 	touch $@
 
 bench: $(READY) $(if $(QUICK),,$(if $(DATA),.venv-peers/.installed))
-	$(BIN)/pip install --quiet --constraint constraints.txt gguf
+	$(INSTALL) gguf
 	$(BIN)/python recipes/bench.py $(if $(QUICK),--config recipes/configs/bench-quick.yaml) $(DATA_FLAG) $(ARGS)
 
 bench-classifier: $(READY)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
+	$(INSTALL) --editable ".[bench]"
 	$(BIN)/python recipes/classify.py $(DATA_FLAG) $(ARGS)
 
 ablations: $(READY)

@@ -25,7 +25,7 @@ import levers
 import sizes
 from benchmarks import costs
 from benchmarks.regression import peers, scale
-from benchmarks.speed import comparison, contenders, workloads
+from benchmarks.speed import comparison, contenders, ensembles, workloads
 from lora_ens import LoraEnsemble
 from lora_ens.evaluation.rows import Evaluation
 
@@ -140,7 +140,9 @@ def test_eval_is_not_held_to_the_one_thread_that_accelerate_launch_allows(recipe
 
 
 def test_the_speed_benchmark_has_a_table_for_each_workload(recipe, gpt2, tmp_path, monkeypatch):
-    monkeypatch.setattr(comparison, "in_fresh_process", lambda job: job())
+    monkeypatch.setattr(workloads, "ANSWER_TOKENS", 3)
+    monkeypatch.setattr(workloads, "LONG_ANSWER_TOKENS", 6)
+    monkeypatch.setattr(ensembles, "STEPS", 4)
     monkeypatch.setattr(contenders, "matmul_rates", lambda: (1e9, 1e9))
     flags = [
         "--backbone",
@@ -154,9 +156,12 @@ def test_the_speed_benchmark_has_a_table_for_each_workload(recipe, gpt2, tmp_pat
         "--batch_sizes",
         "[2]",
     ]
-    printed = recipe("bench.py", *flags, "--data", write_squad(tmp_path / "data"))
+    printed = recipe(
+        "bench.py", *flags, "--fresh_processes", "false", "--data", write_squad(tmp_path / "data")
+    )
     rows = [printed.count(f"| {name}  ") for name in (comparison.LOOP, comparison.MERGED, comparison.FAST)]
     assert rows == [6, 4, 6] and printed.count(comparison.ONE) == 5 and printed.count(comparison.COPIED) == 2
+    assert " MB " not in printed  # one process's peak would be that of its largest contender
 
 
 def test_unusual_sizes_are_timed(recipe, gpt2, tmp_path, monkeypatch):
@@ -168,7 +173,7 @@ def test_unusual_sizes_are_timed(recipe, gpt2, tmp_path, monkeypatch):
     flags = ["--backbone", gpt2.name, "--members", 2, "--tasks", "[shapes]", "--tables", "[]"]
     printed = recipe("bench.py", *flags, "--batch_sizes", "[8]", "--data", write_squad(tmp_path / "data"))
     loops = [printed.count(f"| {name}  ") for name in (comparison.LOOP, comparison.UNTUNED)]
-    assert loops == [5, 5] and "| 60 " in printed
+    assert loops == [5, 5] and "| 60 " in printed and " MB (1.00x)" in printed
 
 
 def test_a_local_copy_is_recorded_under_its_name_on_the_hub(train, tmp_path):

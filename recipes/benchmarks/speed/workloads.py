@@ -9,6 +9,7 @@ from tasks import load_task
 from tasks.task import Source
 
 ONE_AT_A_TIME, MANY_PROMPTS = 8, 1000
+ANSWER_TOKENS, LONG_ANSWER_TOKENS = 32, 100  # at most
 OTHER_BACKBONE = "HuggingFaceTB/SmolLM2-135M"
 LONG_CONTEXT_CHARACTERS = 4200  # about 900 tokens
 # Settings of `fit`: the given examples alone, and free decoding.
@@ -23,7 +24,7 @@ class Workload(NamedTuple):
     # Members learn these first, so that they answer at a natural length. With none they are random: they
     # disagree, which is our worst case, and write up to max_new_tokens.
     lessons: tuple[Example, ...] = ()
-    max_new_tokens: int = 32
+    max_new_tokens: int = ANSWER_TOKENS
     training: bool = False
 
     @property
@@ -47,13 +48,21 @@ def workloads(name: str, data: str | None, backbone: str, members: int, size: in
     squad = name == "squad"
     label = "SQuAD" if squad else "Short prompts"
     task = load_task(Source(name, data if squad else None, size))
-    base, questions = Workload(label, [], backbone, members, tuple(task.training)), task.tuning[:size]
+    base, questions = (
+        Workload(label, [], backbone, members, tuple(task.training), ANSWER_TOKENS),
+        task.tuning[:size],
+    )
     yield base._replace(label=f"{label}, training", calls=[task.training], training=True)
     yield base._replace(label=f"{label}, answer and score", calls=[questions])
     if not squad:
         yield base._replace(label=f"{label}, one at a time", calls=[[q] for q in questions[:ONE_AT_A_TIME]])
         yield Workload(
-            "100-token answers", [questions[:ONE_AT_A_TIME]], backbone, members, max_new_tokens=100
+            f"{LONG_ANSWER_TOKENS}-token answers",
+            [questions[:ONE_AT_A_TIME]],
+            backbone,
+            members,
+            (),
+            LONG_ANSWER_TOKENS,
         )
 
 
