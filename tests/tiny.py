@@ -185,6 +185,20 @@ def labelled(start, end):
 both_kinds = pytest.mark.parametrize("activated", [False, True], ids=["ordinary", "activated"])
 
 
+def cpu_only(reason):
+    return pytest.mark.skipif(torch.cuda.is_available(), reason=reason)
+
+
+@contextmanager
+def same_bits():
+    """A GPU otherwise adds gradients up in any order."""
+    with ExitStack() as undo:
+        if torch.cuda.is_available():
+            torch.use_deterministic_algorithms(True)
+            undo.callback(torch.use_deterministic_algorithms, False)
+        yield
+
+
 def use_paging(backbone, paged, monkeypatch):
     """The attention backend that a GPU takes, on any device."""
     if paged:

@@ -51,7 +51,7 @@ class Segments:
         members, width = len(self.counts), max(self.counts)
         if members * width > PADDED_UP_TO or 3 * len(self.spans) < members:
             return None
-        used = (torch.arange(width) < torch.tensor(self.counts)[:, None]).flatten()
+        used = (torch.arange(width) < torch.tensor(self.counts)[:, None]).flatten().to(self.device)
         return (used.cumsum(0) - 1).clamp(min=0), used.nonzero()[:, 0]
 
     @cached_property

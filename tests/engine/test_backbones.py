@@ -13,10 +13,12 @@ from tiny import (
     both_kinds,
     build_backbone,
     check_against_peft,
+    cpu_only,
     plain_logprobs,
     plain_tokens,
     random_ensemble,
     run_script,
+    same_bits,
     use_paging,
     weights,
 )
@@ -77,6 +79,7 @@ def reference(backbone, precision):
     return model
 
 
+@cpu_only("the reference multiplies in fp32, and a GPU in bf16")
 @pytest.mark.parametrize("precision", ["bf16", "int8", "nf4"])
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_lower_precisions_equal_peft_and_learn(kind, precision, tmp_path, monkeypatch):
@@ -106,7 +109,9 @@ def test_lower_precisions_equal_peft_and_learn(kind, precision, tmp_path, monkey
     assert [p.answer for p in learner.predict(QUESTIONS)] == ANSWERS
 
 
-@pytest.mark.skipif(not precision.has_bf16_matmul(), reason="this CPU has no bf16 instructions")
+@pytest.mark.skipif(
+    not (precision.has_bf16_matmul() or torch.cuda.is_available()), reason="this CPU has no bf16 instructions"
+)
 def test_bf16_products_stay_close_to_fp32_ones(gpt2):
     rounded, full = (random_ensemble(own, activated=True) for own in (Backbone(gpt2.name, "bf16"), gpt2))
     for one, other in zip(rounded.score(QUESTIONS, ANSWERS), full.score(QUESTIONS, ANSWERS)):
@@ -159,6 +164,7 @@ def test_a_chat_template_wraps_the_example_and_its_tokens_cannot_be_typed(tmp_pa
 
 
 @both_kinds
+@same_bits()
 def test_a_long_context_is_cut_to_a_visible_excerpt_alike_in_training_and_answering(gpt2, activated, caplog):
     ensemble, row = (
         random_ensemble(gpt2, 1, activated=activated),

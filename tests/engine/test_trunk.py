@@ -86,13 +86,14 @@ def test_the_trunk_reads_a_text_once(deep, way, monkeypatch):
 
 
 def test_answers_that_differ_stay_within_the_bound(deep, monkeypatch):
-    ensemble, held, place = random_ensemble(deep, 6, shared_blocks=3, size=1), {}, KVCache.place
+    ensemble, held, place = random_ensemble(deep, 6, shared_blocks=3, size=1), {}, KVCache._place
 
-    def spy(cache, trees):
-        place(cache, trees)
+    def spy(cache, *own):
+        free = place(cache, *own)
         held[cache.layers] = cache.touched * len(cache.layers) / deep.depth
+        return free
 
-    monkeypatch.setattr(KVCache, "place", spy)
+    monkeypatch.setattr(KVCache, "_place", spy)
     found = ensemble.predict([f"{n}?" for n in range(12)], max_new_tokens=12, batch_tokens=500)
     assert min(len(set(p.samples)) for p in found) > 4
     assert 250 < sum(held.values()) <= 500

@@ -62,13 +62,14 @@ def test_batching_order_and_memory_bound_change_nothing(ensemble, temperature, c
 def test_long_answers_are_replanned_within_the_bound(gpt2, monkeypatch):
     ensemble, prompts = random_ensemble(gpt2), [f"{n}?" for n in range(12)]
     roomy = ensemble.predict(prompts, max_new_tokens=60, batch_tokens=10**5)
-    held, place = [], KVCache.place
+    held, place = [], KVCache._place
 
     def spy(kv_cache, *own):
-        place(kv_cache, *own)
+        free = place(kv_cache, *own)
         held.append(kv_cache.touched)
+        return free
 
-    monkeypatch.setattr(KVCache, "place", spy)
+    monkeypatch.setattr(KVCache, "_place", spy)
     assert_same(roomy, ensemble.predict(prompts, max_new_tokens=60, batch_tokens=800))
     assert 400 < max(held) <= 800
 

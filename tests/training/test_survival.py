@@ -15,7 +15,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from tiny import QUESTIONS, labelled, random_ensemble, snapshot, weights
+from tiny import QUESTIONS, cpu_only, labelled, random_ensemble, same_bits, snapshot, weights
 
 from lora_ens import LoraEnsemble, LoraEnsError
 from lora_ens.cli import main
@@ -75,6 +75,7 @@ def launches(nodes, port):
     return [[*command, ROOT / "recipes/accelerate/nodes.yaml", *here, "--machine_rank", n] for n in "01"]
 
 
+@cpu_only("two processes cannot share a GPU")
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_two_processes_equal_one(llama, nodes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -125,6 +126,7 @@ def test_two_processes_equal_one(llama, nodes, tmp_path, monkeypatch):
     )
 
 
+@same_bits()
 def train_slowly(line, begun):
     """Every step is saved, and saving is drawn out, so that kills land in all its stages."""
     checkpoint.SECONDS_BETWEEN_SAVES = 0
@@ -135,6 +137,7 @@ def train_slowly(line, begun):
     main(line)
 
 
+@same_bits()
 def test_twenty_kills_lose_nothing_and_resume_to_the_same_weights(fork, llama, tmp_path):
     pd.DataFrame(QUESTIONS).to_csv(tmp_path / "qa.csv")
     old, chance = random_ensemble(llama, 3, seed=2), random.Random(0)

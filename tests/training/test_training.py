@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from tiny import ANSWERS, END, QUESTIONS, assert_same, random_ensemble, snapshot, weights
+from tiny import ANSWERS, END, QUESTIONS, assert_same, cpu_only, random_ensemble, snapshot, weights
 
 from lora_ens import LoraEnsemble, LoraEnsError
 from lora_ens.data.tokenization.template import Prompt
@@ -161,6 +161,7 @@ def loss_on(ensemble, rows):
     return -np.concatenate([p.token_logprobs for p in scored], axis=1).mean()
 
 
+@cpu_only("with a GPU's dropout masks, these members overfit too little")
 def test_each_epoch_shows_its_validation_loss_and_the_best_is_kept(gpt2, caplog):
     caplog.set_level("INFO", "lora_ens")
     best = LoraEnsemble(gpt2, 1, dropout=0.1).fit(QUESTIONS, **OVERFITTING)
