@@ -19,12 +19,25 @@ from tiny import peak_megabytes
 from benchmarks.speed import contenders, ensembles
 from benchmarks.speed.comparison import in_fresh_process
 from benchmarks.speed.workloads import Workload, workloads
-from lora_ens import LoraEnsemble, LoraEnsembleClassifier
+from lora_ens import LoraEnsemble, LoraEnsembleClassifier, UncertaintyBoostingRegressor
 from lora_ens.cli.arguments import run
 from lora_ens.settings import DEFAULT_BACKBONE
 
-CLASSIFIER, TICKETS = "Classifier, training", Path(__file__).parents[1] / "examples" / "tickets.csv"
+TICKETS = Path(__file__).parents[1] / "examples" / "tickets.csv"
 TWINS = {"nothing": lambda *_: None, "zero": lambda *_: 0, "same": lambda own, *_: own}
+
+
+def fit_classifier(rows: pd.DataFrame) -> None:
+    LoraEnsembleClassifier(epochs=1, first_block=3).fit(rows.iloc[:, 0], rows.iloc[:, 1])
+
+
+def fit_regressor(rows: pd.DataFrame) -> None:
+    """On runs of one to twelve tickets, which vary in length as reviews do."""
+    texts = pd.DataFrame({"text": [" ".join(rows.iloc[n : n + 1 + n % 12, 0]) for n in range(len(rows))]})
+    UncertaintyBoostingRegressor(learners={"all": "text_encoder"}).fit(texts, texts.text.str.count("my"))
+
+
+FITS = {"Classifier, training": fit_classifier, "Regressor, training": fit_regressor}
 
 
 @dataclass(frozen=True)
@@ -58,12 +71,12 @@ class Ablation:
 
         return median(seconds(True) / seconds(False) for _ in range(pairs))
 
-    def classifier_ratio(self, pairs: int) -> float:
-        rows, model = pd.read_csv(TICKETS)[: self.examples], LoraEnsembleClassifier(epochs=1, first_block=3)
+    def fitting_ratio(self, pairs: int) -> float:
+        rows = pd.read_csv(TICKETS)[: self.examples]
 
         def seconds(on: bool) -> float:
             with self.applied(on):
-                return timeit(partial(model.fit, rows.iloc[:, 0], rows.iloc[:, 1]), number=1)
+                return timeit(partial(FITS[self.workload], rows), number=1)
 
         return median(seconds(True) / seconds(False) for _ in range(pairs))
 
@@ -92,8 +105,8 @@ def main(plan: AblationRun) -> None:
     with TemporaryDirectory() as scratch:
         for name, given in plan.ablations.items():
             own = Ablation(**given)
-            if own.workload == CLASSIFIER:
-                ratio = own.classifier_ratio(plan.pairs)
+            if own.workload in FITS:
+                ratio = own.fitting_ratio(plan.pairs)
             else:
                 if not (folder := Path(scratch, works[own.workload].ensembles)).exists():
                     ensembles.prepare(works[own.workload], folder)

@@ -15,6 +15,8 @@ ablations:
   GELU by sigmoid: {replace: engine.gelu.BY_SIGMOID, by: false, workload: *squad, ensemble: fast}
   cutting an encoder's passes:
     {replace: engine.encoding.corpus.PASS_COST, by: 1000000, workload: "Classifier, training", examples: 64}
+  batches by length:
+    {replace: training.heads.SORTED_BATCHES, by: 1, workload: "Regressor, training", examples: 160}
   discarding mapped pages:
     {replace: engine.loading.memory.CAN_DISCARD, by: false, workload: *short, memory: true}
   repacking outside the heap:

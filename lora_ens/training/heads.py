@@ -21,6 +21,7 @@ from lora_ens.training.optimising import clip_each, gradient_norms, learning_rat
 
 # Ten members then cost two and a half passes of the backbone.
 ADAPTED_SHARE = 1 / 6
+SORTED_BATCHES = 32  # under `by_length`, the rows of so many are sorted together
 
 Loss = Callable[[Tensor, list[int]], Tensor]  # of outputs [members, rows, outputs] -> [members, rows]
 
@@ -47,6 +48,18 @@ def standardising(vectors: np.ndarray) -> np.ndarray:
     return basis
 
 
+def epoch_batches(
+    rows: np.ndarray, size: int, random: np.random.Generator, lengths: np.ndarray | None
+) -> list[np.ndarray]:
+    """Given every row's length, those of a batch are about equally long, and so need little padding."""
+    shuffled, count = random.permutation(rows), -(-len(rows) // size)
+    if lengths is None:
+        return np.array_split(shuffled, count)
+    runs = np.arange(len(rows)) // (SORTED_BATCHES * size)
+    batches = np.array_split(shuffled[np.lexsort([lengths[shuffled], runs])], count)
+    return [batches[own] for own in random.permutation(count)]
+
+
 @torch.enable_grad()
 def train_with_heads(
     corpus: Corpus,
@@ -57,6 +70,7 @@ def train_with_heads(
     loss: Loss,
     settings: TrainSettings,
     head_rate: float,
+    by_length: bool = False,
 ) -> tuple[list[Member], np.ndarray]:
     """All members meet the same batches, and each weighs the rows by its own `weights` [members, rows].
 
@@ -73,8 +87,12 @@ def train_with_heads(
     groups = [{"params": parameters[:1]}, {"params": parameters[1:]}]
     optimizer = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
     rows, order = np.flatnonzero(weights.any(axis=0)), stream(members[0].name, "order")
-    count = -(-len(rows) // settings.batch_size)
-    batches = [own for _ in range(settings.epochs) for own in np.array_split(order.permutation(rows), count)]
+    lengths = np.array(corpus.sizes) if by_length else None
+    batches = [
+        own
+        for _ in range(settings.epochs)
+        for own in epoch_batches(rows, settings.batch_size, order, lengths)
+    ]
     with progress("Training step", len(batches)) as advance:
         for step, batch in enumerate(batches):
             head = (moved := start + directions @ change).detach().requires_grad_()

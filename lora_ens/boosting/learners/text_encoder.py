@@ -72,8 +72,9 @@ class TextEncoder(Learner):
         adapters, trained = [], []
         for head, rows in zip(basis @ heads, kept):  # in turn, so that none reads the fold that it leaves out
             fresh = fresh_member(f"text-{random.integers(2**31)}", encoder, corpus.first_block, self.rank)
+            weights = rows * targets.weights[None]
             [member], [head] = train_with_heads(
-                corpus, [fresh], head[None], basis, rows * targets.weights[None], loss, settings, HEAD_RATE
+                corpus, [fresh], head[None], basis, weights, loss, settings, HEAD_RATE, by_length=True
             )
             adapters.append({layer: [a.numpy(), b.numpy()] for layer, (a, b) in member.weights.items()})
             trained.append(head)
