@@ -50,9 +50,9 @@ def fit_probe(
 ) -> tuple[Probe, np.ndarray] | None:
     """With each row's held-out logits. None unless adding those lowers the members' held-out loss."""
     x, found = _features(texts), []
-    basis = standardising(x[:, :-1])
+    x = x @ (basis := standardising(x[:, :-1]))
     for penalty in PENALTIES:
-        head, held_out = cross_validated(x @ basis, truth, weights, folds, penalty, several)
+        head, held_out = cross_validated(x, truth, weights, folds, penalty, several)
         if blend := fit_blend(held_out, loss_with):
             found.append((Probe(blend.of_head(basis @ head)), blend(held_out)))
     return min(found, key=lambda own: loss_with(own[1]), default=None)

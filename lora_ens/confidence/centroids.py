@@ -40,14 +40,18 @@ class Centroids(NamedTuple):
         centre, scale = vectors[0].mean(axis=0), scale_of(vectors[0])
         classes = [*truth.T, ~truth.any(axis=1)]
         found = [
-            [cluster for among in classes for cluster in _clusters((own[rows & among] - centre) / scale)]
+            [
+                (cluster.mean(axis=0), _principal_axis(cluster))
+                for among in classes
+                for cluster in _clusters((own[rows & among] - centre) / scale)
+            ]
             for own, rows in zip(vectors, kept)
         ]
         means = np.full((len(found), max(map(len, found)), len(centre)), NOWHERE, np.float16)
         axes = np.zeros_like(means)
         for member, clusters in enumerate(found):
             for place, own in enumerate(clusters):
-                means[member, place], axes[member, place] = own.mean(axis=0), _principal_axis(own)
+                means[member, place], axes[member, place] = own
         return cls(centre, scale, means, axes)
 
     def distances(self, vectors: np.ndarray) -> np.ndarray:
