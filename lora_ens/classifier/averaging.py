@@ -14,14 +14,14 @@ from lora_ens.engine.frozen import block_of
 from lora_ens.engine.member import Member
 from lora_ens.training.heads import first_adapted
 
-# Tokens, times the squared width, times the adapted blocks: 22,000 tokens on three blocks of MiniLM.
-TRAINING_BUDGET = 1e10
+# Tokens times adapted blocks. A wider backbone gets as many, as it is chosen for accuracy over time.
+TRAINING_BUDGET = 80_000
 MIN_ROWS = 400  # fewer seldom gain from more blocks
 
 
 def first_trained(encoder: Encoder, rows: int, tokens: int) -> int:
     """The top half, as lower blocks gain little, or as much of it as the budget allows."""
-    blocks = min(encoder.depth // 2, int(TRAINING_BUDGET / (tokens * encoder.width**2)))
+    blocks = min(encoder.depth // 2, TRAINING_BUDGET // tokens)
     return min(encoder.depth - blocks * (rows >= MIN_ROWS), first_adapted(encoder, None))
 
 

@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -21,6 +22,7 @@ from lora_ens.classifier import fitting
 from lora_ens.classifier.averaging import averaged, first_trained
 from lora_ens.engine.encoding.corpus import Corpus
 from lora_ens.engine.encoding.encoder import Padded, shared_encoder
+from lora_ens.training.heads import epoch_batches
 
 TEXTS = ["abc", "efg hhh ijk mn", "a b c d " * 100]
 
@@ -86,6 +88,11 @@ def test_few_rows_and_much_text_get_fewer_adapted_blocks():
     encoder = shared_encoder(Classifier().backbone)
     found = [first_trained(encoder, rows, 10 * rows) for rows in (300, 400, 2000, 3000, 10**6)]
     assert found == [5, 3, 3, 4, 5]
+
+
+def test_a_wide_backbone_gets_as_many_adapted_blocks():
+    wide = SimpleNamespace(depth=12, width=768)
+    assert [first_trained(wide, 1000, tokens) for tokens in (10_000, 20_000, 10**6)] == [6, 8, 10]
 
 
 def test_the_default_backbone_reads_the_tokens_that_its_tokenizer_gives():
@@ -183,3 +190,20 @@ def test_short_texts_are_not_padded_to_a_long_one(bert):
     encoder = shared_encoder(bert, device="cpu")
     corpus = Corpus(encoder, encoder.windowing([["a" * own] for own in (60, 2, 3, 2)]), 2)
     assert [rows for _, rows, _ in corpus.passes(None, range(4))] == [[1, 3, 2], [0]]
+
+
+@given(st.integers(1, 600), st.integers(1, 9), st.integers(0, 99))
+def test_batches_by_length_hold_each_row_once_in_the_plain_batches_sizes(count, size, seed):
+    rows, lengths = 2 * np.arange(count), np.random.default_rng(seed).integers(1, 200, 2 * count)
+    plain, ours = (epoch_batches(rows, size, np.random.default_rng(seed), own) for own in (None, lengths))
+    assert sorted(np.concatenate(ours)) == list(rows)
+    assert sorted(map(len, ours)) == sorted(map(len, plain))
+
+
+def test_batches_by_length_need_little_padding_and_come_in_no_order():
+    lengths = np.random.default_rng(0).integers(1, 200, 2000)
+    widths = [
+        lengths[own].max() for own in epoch_batches(np.arange(2000), 8, np.random.default_rng(0), lengths)
+    ]
+    assert 8 * sum(widths) < 1.05 * lengths.sum()
+    assert 0.4 < np.mean(np.diff(widths) > 0) < 0.6
