@@ -1,4 +1,3 @@
-import gc
 import os
 from pathlib import Path
 
@@ -14,10 +13,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 THREADS = int(os.environ.get("OMP_NUM_THREADS", "1"))
 torch.set_num_threads(THREADS)
-
-
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection would walk all that the libraries have imported
 
 
 @pytest.fixture(autouse=True)
