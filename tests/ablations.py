@@ -32,9 +32,9 @@ def fit_classifier(rows: pd.DataFrame) -> None:
 
 
 def fit_regressor(rows: pd.DataFrame) -> None:
-    """On runs of one to twelve tickets, which vary in length as reviews do."""
+    """On runs of one to twelve tickets, which vary in length as reviews do. The target does not follow it."""
     texts = pd.DataFrame({"text": [" ".join(rows.iloc[n : n + 1 + n % 12, 0]) for n in range(len(rows))]})
-    UncertaintyBoostingRegressor(learners={"all": "text_encoder"}).fit(texts, texts.text.str.count("my"))
+    UncertaintyBoostingRegressor(learners={"all": "text_encoder"}).fit(texts, texts.index // 12)
 
 
 FITS = {"Classifier, training": fit_classifier, "Regressor, training": fit_regressor}

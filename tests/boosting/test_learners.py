@@ -1,6 +1,7 @@
 """Each kind of learner learns, and survives saving."""
 
 import zipfile
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,8 @@ from transformers import AutoModel
 
 from lora_ens import LoraEnsError
 from lora_ens import UncertaintyBoostingRegressor as Regressor
+from lora_ens.boosting.learner import Targets
+from lora_ens.boosting.learners import text_encoder
 from lora_ens.boosting.learners.embedding import Embedder, embedder_for
 from lora_ens.boosting.learners.forest import Forest
 from lora_ens.boosting.learners.text_encoder import TextEncoder
@@ -88,6 +91,16 @@ def test_the_text_encoder_gains_by_its_adapters(gpt2, tmp_path):
     still = check(learner | {"learning_rate": 1e-9}, texts, tmp_path / "still")
     trained = check(learner | {"epochs": 8, "learning_rate": 0.005}, texts, tmp_path / "trained")
     assert trained.score(*texts(200, 2)) > still.score(*texts(200, 2))
+
+
+@pytest.mark.parametrize(("slope", "expected"), [(0, True), (1, False), (-1, False)])
+def test_texts_are_batched_by_length_unless_the_target_follows_it(bert, slope, expected, monkeypatch):
+    lengths, train = np.repeat(np.arange(1, 21), 2), Mock(wraps=text_encoder.train_with_heads)
+    monkeypatch.setattr(text_encoder, "train_with_heads", train)
+    targets = Targets(slope * lengths / 10 + np.tile([-1, 1], 20), np.ones(40), np.arange(40))
+    frame = pd.DataFrame({"a": ["a " * own for own in lengths]})
+    TextEncoder(bert).fit_held_out(frame, targets, np.random.default_rng(0))
+    assert {own.args[-1] for own in train.call_args_list} == {expected}
 
 
 def reviews(rows, seed):

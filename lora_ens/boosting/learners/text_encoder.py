@@ -22,6 +22,8 @@ from lora_ens.settings import DEFAULT_ENCODER, TrainSettings, require_number
 from lora_ens.training.heads import first_adapted, fresh_member, outputs_of, standardising, train_with_heads
 
 HEAD_RATE = 1
+# Where length correlates more with the target, batches of similar length would each pull one way.
+MAX_LENGTH_CORRELATION = 0.15
 
 
 def _cells(frame: pd.DataFrame) -> list[list[str]]:
@@ -69,12 +71,14 @@ class TextEncoder(Learner):
         def loss(outputs: Tensor, rows: list[int]) -> Tensor:
             return beta_nll(*mean_and_sigma(outputs), y[rows])
 
+        (of_lengths, shared), (_, of_y) = np.cov(corpus.sizes, targets.y)
+        by_length = bool(shared**2 < MAX_LENGTH_CORRELATION**2 * of_lengths * of_y)
         adapters, trained = [], []
         for head, rows in zip(basis @ heads, kept):  # in turn, so that none reads the fold that it leaves out
             fresh = fresh_member(f"text-{random.integers(2**31)}", encoder, corpus.first_block, self.rank)
             weights = rows * targets.weights[None]
             [member], [head] = train_with_heads(
-                corpus, [fresh], head[None], basis, weights, loss, settings, HEAD_RATE, by_length=True
+                corpus, [fresh], head[None], basis, weights, loss, settings, HEAD_RATE, by_length
             )
             adapters.append({layer: [a.numpy(), b.numpy()] for layer, (a, b) in member.weights.items()})
             trained.append(head)
