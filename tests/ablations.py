@@ -21,7 +21,8 @@ from benchmarks.speed.comparison import in_fresh_process
 from benchmarks.speed.workloads import Workload, workloads
 from lora_ens import LoraEnsemble, LoraEnsembleClassifier, UncertaintyBoostingRegressor
 from lora_ens.cli.arguments import run
-from lora_ens.settings import DEFAULT_BACKBONE
+from lora_ens.engine.encoding.encoder import shared_encoder
+from lora_ens.settings import DEFAULT_BACKBONE, DEFAULT_ENCODER
 
 TICKETS = Path(__file__).parents[1] / "examples" / "tickets.csv"
 TWINS = {"nothing": lambda *_: None, "zero": lambda *_: 0, "same": lambda own, *_: own}
@@ -73,6 +74,7 @@ class Ablation:
 
     def fitting_ratio(self, pairs: int) -> float:
         rows = pd.read_csv(TICKETS)[: self.examples]
+        _held = shared_encoder(DEFAULT_ENCODER)  # so that no timed fit loads it
 
         def seconds(on: bool) -> float:
             with self.applied(on):
