@@ -23,5 +23,7 @@ ablations:
     {replace: engine.loading.precision._contiguous, by: "torch:Tensor.contiguous", workload: "Short prompts, one at a time", memory: true}
   small caches of compiled matmuls:
     {replace: engine.matmul.CACHE_LIMITS, by: {}, workload: *squad, ensemble: fast, examples: 48, memory: true}
+  members' weights as views of the stack:
+    {replace: engine.stack.Stack.deduplicated, by: same, workload: "Many members", examples: 10, memory: true}
   batches of 52 answers:
     {replace: engine.attention.cpu.CpuBackend.batch_answers, by: 4096, workload: *short, examples: 24, memory: true}

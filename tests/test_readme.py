@@ -4,6 +4,8 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -68,6 +70,16 @@ def shipped():
 def test_the_shipped_ensemble_is_not_sure_of_what_a_context_does_not_say(shipped, prompt):
     [p] = shipped.predict([{"context": UNANSWERED[prompt], "prompt": prompt}])
     assert p.no_answer or p.confidence < 0.5
+
+
+def test_asking_the_shipped_ensemble_imports_neither_the_compiler_nor_scipy():
+    line = ["ask", SHIPPED, "Who built the mill?", "--context", "Ada Hart built the mill in 1843.", "--json"]
+    done = subprocess.run(
+        [sys.executable, "-Ximporttime", "-mlora_ens", *line], capture_output=True, text=True
+    )
+    imported = {own.rpartition("|")[2].strip() for own in done.stderr.splitlines()}
+    assert json.loads(done.stdout)["answer"] == "Ada Hart"
+    assert "torch.nn" in imported and not imported & {"torch._dynamo.utils", "scipy.special"}
 
 
 def test_the_shipped_ensemble_is_small_and_names_no_local_path():

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from lora_ens.cli.loading import Loading, is_classifier
 from lora_ens.cli.output import Output, harmless
+from lora_ens.cli.startup import spare_compiler
 from lora_ens.data import read_examples
 from lora_ens.inference.prediction import Prediction
 from lora_ens.settings import AnswerSettings, Settings
@@ -99,7 +100,9 @@ def _table(facts: Facts) -> RenderableType:
 def main(plan: Ask, answering: AnswerSettings, loading: Loading, output: Output) -> None:
     """Answer one prompt, with its confidence, the members' votes and the tokens or words that matter."""
     examples = read_examples([{"prompt": plan.prompt, "context": plan.context}], labelled=False)
-    if is_classifier(plan.ensemble):
+    classifies = is_classifier(plan.ensemble)
+    spare_compiler()
+    if classifies:
         from lora_ens.classifier.texts import cells_of
 
         model = loading.classifier(plan.ensemble, answering)

@@ -24,3 +24,24 @@ def as_whole_process(module: str) -> Callable[..., None]:
         os._exit(0)  # Python's own exit would free every object first
 
     return whole
+
+
+def _unmarked(function: Any = None, *_: Any, **__: Any) -> Any:
+    return function or _unmarked
+
+
+class _Dynamo:
+    """Stands for torch's compiler until anything more is asked of it than to mark a function."""
+
+    allow_in_graph = assume_constant_result = staticmethod(_unmarked)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(import_module("torch._dynamo"), name)
+
+
+def spare_compiler() -> None:
+    """Transformers marks some functions for torch.compile, and would import all of it to do so."""
+    if sys.get_lazy_imports() == "all":  # the process is ours alone
+        torch: Any = import_module("torch")
+        torch._dynamo = _Dynamo()
+        torch.compiler.allow_in_graph = torch.compiler.disable = _unmarked

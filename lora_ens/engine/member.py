@@ -57,6 +57,11 @@ class Member:
     def __post_init__(self) -> None:
         require_folder_name(self.name)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A view of a stack would take all members' weights along."""
+        weights = {layer: (a.clone(), b.clone()) for layer, (a, b) in self.weights.items()}
+        return Member, (self.name, self.config, weights, self.head)
+
     @classmethod
     def fresh(cls, name: str, backbone: FrozenModel, settings: AdapterSettings) -> "Member":
         endings = settings.target_modules or sorted({layer.rpartition(".")[2] for layer in backbone.layers})

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from lora_ens.engine.forward_context import Factors
 from lora_ens.engine.frozen import FrozenModel, block_of
+from lora_ens.engine.loading.memory import trim_heap
 from lora_ens.engine.member import Member
 
 
@@ -49,6 +52,15 @@ class Stack:
                 a[index, : len(own_a)], b[index, : len(own_a)] = own_a, own_b.T
                 scale[index] = member.scale(layer)
             self.factors[layer] = Factors(a, b, scale)
+
+    def deduplicated(self) -> Self:
+        """Turn the members' own tensors into views of these. The stack must not be trained afterwards."""
+        for (layer, (a, b, _)), (index, member) in product(self.factors.items(), enumerate(self.members)):
+            if (own := member.weights.get(layer)) and (own[0].dtype, own[0].device) == (a.dtype, a.device):
+                place = index % len(a), slice(len(own[0]))
+                member.weights[layer] = a[place], b[place].T
+        trim_heap()
+        return self
 
     def parameters(self) -> list[Tensor]:
         """Each with members along its first axis, which has length 1 in a shared block."""

@@ -37,7 +37,7 @@ class Roster:
 
     @cached_property
     def stack(self) -> Stack:
-        return Stack(self.backbone, self.members, blocks_in_common(self.members))
+        return Stack(self.backbone, self.members, blocks_in_common(self.members)).deduplicated()
 
     @cached_property
     def checksum(self) -> str:

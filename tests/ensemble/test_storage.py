@@ -16,6 +16,7 @@ from tiny import (
     QUESTIONS,
     assert_same,
     build_backbone,
+    cpu_only,
     labelled,
     peft_model,
     plain_logprobs,
@@ -320,3 +321,17 @@ def test_a_checkpoint_without_a_head_is_refused(tmp_path):
 def test_an_ensemble_can_be_copied_as_joblib_does(saved, duplicate):
     ensemble = LoraEnsemble.from_pretrained(saved)
     assert_same(run(ensemble), run(duplicate(ensemble)), atol=0)
+
+
+@cpu_only("members stay in main memory")
+def test_answering_holds_each_weight_once_and_leaves_the_members_as_they_were(saved, tmp_path):
+    ensemble = LoraEnsemble.from_pretrained(saved)
+    size, expected = len(pickle.dumps(ensemble)), run(ensemble)
+    held = {own.untyped_storage().data_ptr() for own in ensemble._roster.stack.parameters()}
+    tensors = [own for member in ensemble._roster.members for pair in member.weights.values() for own in pair]
+    assert {own.untyped_storage().data_ptr() for own in tensors} == held
+    assert len(pickle.dumps(ensemble)) < 1.1 * size
+    ensemble.with_members(ensemble.members[1:]).fit(labelled(0, 8), epochs=1, validation=None)
+    ensemble.save_pretrained(tmp_path / "again")
+    assert_same(run(ensemble), expected, atol=0)
+    assert_same(run(LoraEnsemble.from_pretrained(tmp_path / "again")), expected, atol=0)

@@ -1,4 +1,4 @@
-"""Copying weights out of a mapped file without holding them twice."""
+"""Copying weights without holding them twice."""
 
 import ctypes
 import mmap
@@ -17,6 +17,12 @@ def discard(weight: Tensor) -> None:
     size = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if CAN_DISCARD and weight.device.type == "cpu" and weight.is_contiguous() and size > 0:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
+def trim_heap() -> None:
+    """Give back the pages of small tensors that were freed, which glibc would keep."""
+    if CAN_DISCARD and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
 
 
 def move(weight: Tensor, device: torch.device) -> Tensor:

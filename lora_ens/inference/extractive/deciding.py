@@ -17,8 +17,11 @@ UNCALIBRATED_SHIFT = 1.0  # of the logit, since unanswerable examples are common
 def _answerable(p: Prediction) -> float | None:
     if ANSWER_LOGIT not in p.measures:
         return None
-    found = p.measures.get(ANSWERABLE, expit(p.measures[ANSWER_LOGIT] + UNCALIBRATED_SHIFT))
-    return float(found) if p.answer.strip() else 0.0
+    if not p.answer.strip():
+        return 0.0
+    if ANSWERABLE in p.measures:
+        return p.measures[ANSWERABLE]
+    return float(expit(p.measures[ANSWER_LOGIT] + UNCALIBRATED_SHIFT))
 
 
 def _weighed(p: Prediction, answerable: float | None, right: float) -> Prediction:

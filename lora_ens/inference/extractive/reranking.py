@@ -6,7 +6,6 @@ from itertools import product
 from typing import Self
 
 import numpy as np
-from scipy.special import log_softmax
 
 from lora_ens.confidence import Array
 from lora_ens.confidence.calibration import Calibrator, Measured
@@ -40,7 +39,9 @@ class Reranker(Calibrator):
         return cls(fitted.weights, 0.0, runners_up=RUNNERS_UP)
 
     def log_shares(self, answers: Sequence[Measured]) -> Array:
-        return log_softmax(np.where(list(map(bool, answers)), self.logits(answers), NEVER))
+        logits = np.where(list(map(bool, answers)), self.logits(answers), NEVER)
+        logits -= logits.max()
+        return logits - np.logaddexp.reduce(logits)  # without SciPy, which is slow to import
 
 
 UNTRAINED = Reranker({}, 0.0, runners_up=RUNNERS_UP)
