@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from benchmarks.diversity import WAYS, Lesson
 from benchmarks.evaluation import EvalRun, evaluate
 from benchmarks.training import TrainRun, train_task
+from lora_ens import LoraEnsemble
 from lora_ens.cli.arguments import run
 from lora_ens.data import digest
 from lora_ens.evaluation.folder import ROWS
@@ -18,7 +20,15 @@ from lora_ens.evaluation.metrics import aurc
 from lora_ens.evaluation.rows import Evaluation
 from lora_ens.evaluation.statistics import Sides, average, ranking
 from lora_ens.evaluation.table import Cell, Table, paired_cells, print_tables
-from lora_ens.settings import DEFAULT_BACKBONE, AdapterSettings, Precision, Settings, TrainSettings
+from lora_ens.settings import (
+    DEFAULT_BACKBONE,
+    AdapterSettings,
+    Precision,
+    Settings,
+    TrainSettings,
+    require_one_of,
+)
+from tasks import load_task
 from tasks.task import Source
 
 Lever = dict[str, Any]
@@ -30,7 +40,8 @@ class LeverRun(Settings):
 
     Args:
         base: The precision, adapter and training settings that every run starts from.
-        levers: Each is a change of those, such as {rank: 32}.
+        levers: Each is a change of those, such as {rank: 32}, or a `diversity`: bootstrap, mixed, repulsion
+            or mc_dropout.
         backbone: A Hub id or a local folder.
         members: The size of each ensemble.
         limit: Questions of the tuning part to answer.
@@ -51,25 +62,34 @@ class Trial(NamedTuple):
     precision: Precision | None
     adapter: AdapterSettings
     training: TrainSettings
+    diversity: str | None
 
     @classmethod
     def of(cls, changes: Lever) -> "Trial":
         rest = dict(changes)
         shape = {own.name: rest.pop(own.name) for own in fields(AdapterSettings) if own.name in rest}
-        return cls(rest.pop("precision", None), AdapterSettings(**shape), TrainSettings().updated(**rest))
+        precision, diversity = rest.pop("precision", None), rest.pop("diversity", None)
+        require_one_of("diversity", diversity, (None, *WAYS))
+        return cls(precision, AdapterSettings(**shape), TrainSettings().updated(**rest), diversity)
+
+
+def _train(source: Source, run: LeverRun, trial: Trial, folder: Path) -> None:
+    if trial.diversity:
+        task, shape = load_task(source), asdict(trial.adapter)
+        fresh = LoraEnsemble(run.backbone, run.members, match=task.match, precision=trial.precision, **shape)
+        lesson = Lesson(task.training, trial.adapter, trial.training, asdict(source))
+        WAYS[trial.diversity](fresh, lesson).save_pretrained(folder)
+        return
+    plan = TrainRun(
+        backbone=run.backbone, members=run.members, out=str(folder), overwrite=True, precision=trial.precision
+    )
+    train_task(source, plan, trial.adapter, trial.training)
 
 
 def _try(source: Source, run: LeverRun, trial: Trial) -> Path:
     folder = Path(run.out, digest(repr((source, run.backbone, run.members, run.limit, trial)))[:8])
     if not (folder / ROWS).exists():
-        plan = TrainRun(
-            backbone=run.backbone,
-            members=run.members,
-            out=str(folder),
-            overwrite=True,
-            precision=trial.precision,
-        )
-        train_task(source, plan, trial.adapter, trial.training)
+        _train(source, run, trial, folder)
         evaluate(folder, EvalRun(limit=run.limit, step_limit=0, part="tuning")).write(folder)
     return folder
 

@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import httpx
@@ -117,9 +118,14 @@ def peft_model(backbone, folder, **options):
     return PeftModel.from_pretrained(model, folder, **options).eval()
 
 
+@cache
+def plain_tokenizer(name):
+    return AutoTokenizer.from_pretrained(name)
+
+
 def plain_tokens(backbone, row):
     """The prompt's and the answer's tokens, built as the docs tell a user of plain PEFT to."""
-    tokenizer = AutoTokenizer.from_pretrained(backbone.name)
+    tokenizer = plain_tokenizer(backbone.name)
     context = row["context"] + "\n" if row.get("context") else ""
     pieces = [context, "Question:", f" {row['prompt']}\nAnswer:", f" {row.get('answer')}"]
     *prompt, answer = (
@@ -130,8 +136,8 @@ def plain_tokens(backbone, row):
 
 def plain_distributions(model, prompt, answer, **options):
     """[tokens, vocabulary] log-probabilities from one uncached pass."""
-    logits = model(input_ids=torch.tensor([prompt + answer[:-1]]), **options).logits[0]
-    return logits[-len(answer) :].log_softmax(-1)
+    output = model(input_ids=torch.tensor([prompt + answer[:-1]]), logits_to_keep=len(answer), **options)
+    return output.logits[0].log_softmax(-1)
 
 
 def plain_logprobs(model, prompt, answer, **options):

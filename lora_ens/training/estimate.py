@@ -1,6 +1,7 @@
 """How long training will take."""
 
 from collections.abc import Sequence
+from functools import cache
 from timeit import repeat
 
 import torch
@@ -15,14 +16,19 @@ SECONDS_A_BLOCK = 0.003  # of each step, whatever its size: the cost of the call
 ANSWERING_COST = 1.2  # of calibrating on an example, in forward passes of it
 
 
+@cache
+def _seconds_a_multiplication(device: torch.device, dtype: torch.dtype) -> float:
+    side = 1024 if device.type == "cpu" else 4096
+    x = torch.ones(side, side, device=device, dtype=dtype)
+    return min(repeat(lambda: matmul(x, x)[0, 0].item(), number=1, repeat=4)) / side**3
+
+
 def estimated_seconds(
     backbone: Backbone, members: int, schedule: Schedule, answers: Sequence[Tokens], epochs: int
 ) -> tuple[float, float]:
     """To train, and to calibrate on one example."""
-    side, prompts = 1024 if backbone.device.type == "cpu" else 4096, schedule.prompts
-    x = torch.ones(side, side, device=backbone.device, dtype=backbone.dtype)
-    per_weight = min(repeat(lambda: matmul(x, x)[0, 0].item(), number=1, repeat=4)) / side**3 / EFFICIENCY
-
+    prompts = schedule.prompts
+    per_weight = _seconds_a_multiplication(backbone.device, backbone.dtype) / EFFICIENCY
     per_token = per_weight * sum(layer.weight.shape.numel() for layer in backbone.layers.values())
     frozen = per_token * sum(map(len, {prompt.frozen for prompt in prompts}))
     each = per_token * sum(len(prompt.adapted) + len(answer) - 1 for prompt, answer in zip(prompts, answers))

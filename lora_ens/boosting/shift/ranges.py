@@ -56,5 +56,6 @@ class Ranges:
         """[rows, columns], each: how many widths past the range a value lies, and the rise there."""
         past, steps = np.fmax(np.stack([-values, values]) - self.ends[:, None], 0), self.steps[:, None]
         rises = _growth(np.minimum(past, MAX_STEPS * steps) / steps) * self.rises[:, None]
-        widths = np.where(self.widths > 0, self.widths, np.fmax(np.abs(self.ends[1]), 1))
+        sizes = np.abs(self.ends[1])
+        widths = np.where(self.widths > 0, self.widths, np.fmax(sizes, 1))
         return past.sum(axis=0) / widths, rises.sum(axis=0)

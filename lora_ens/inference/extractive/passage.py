@@ -57,9 +57,11 @@ class Pulls:
         firsts = [n for n, word in enumerate(words) if [word] == run[:1] and words[n : n + size] == run]
         if not firsts:
             return None
-        pulls = self.weights @ np.maximum(self._left[:, firsts], self._right[:, np.add(firsts, size - 1)])
+        lasts = [first + size - 1 for first in firsts]
+        by_word = np.maximum(self._left[:, firsts], self._right[:, lasts])
+        pulls = self.weights @ by_word
         best = int(pulls.argmax())
-        return Span(firsts[best], firsts[best] + size - 1, float(pulls[best]))
+        return Span(firsts[best], lasts[best], float(pulls[best]))
 
 
 class Passage:
