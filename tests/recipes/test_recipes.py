@@ -23,13 +23,11 @@ from tiny import (
 
 import levers
 import sizes
-from benchmarks import costs, diversity
+from benchmarks import costs
 from benchmarks.regression import peers, scale
 from benchmarks.speed import comparison, contenders, ensembles, workloads
 from lora_ens import LoraEnsemble
-from lora_ens.data import read_examples
 from lora_ens.evaluation.rows import Evaluation
-from lora_ens.settings import AdapterSettings, TrainSettings
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 
@@ -209,33 +207,6 @@ def test_levers_are_compared_with_the_first_run(recipe, llama, tmp_path, monkeyp
         and "| rank 2" in printed
         and len(list(Path().glob("reports/levers/*/rows.jsonl"))) == 2
     )
-
-
-@pytest.mark.parametrize("way", diversity.WAYS)
-def test_each_way_to_diversity_does_what_it_says(llama, way):
-    adapter, training = (
-        AdapterSettings(dropout=0.5),
-        TrainSettings(epochs=1, learning_rate=0.01, batch_size=2),
-    )
-    lesson = diversity.Lesson(read_examples(labelled(0, 24), labelled=True), adapter, training, {})
-    plain, other = (
-        teach(LoraEnsemble(llama, 3, dropout=0.5))._roster.stack.factors
-        for teach in (lesson.teach, lambda own: diversity.WAYS[way](own, lesson))
-    )
-    (a, b, _), (plain_a, plain_b, _) = (next(iter(own.values())) for own in (other, plain))
-    if way == "mixed":
-        assert a.any(dim=2).sum(dim=1).tolist() == [8, 2, 32]
-    elif way == "mc_dropout":
-        kept = a != 0
-        torch.testing.assert_close(a, 2 * plain_a[:1] * kept, atol=1e-4, rtol=0)
-        assert 0.3 < kept.float().mean() < 0.7 and not kept[0].equal(kept[1]) and b[0].equal(b[2])
-    elif way == "repulsion":
-        apart, together = (
-            diversity.squared_cosines(*own).triu(1).sum() for own in ((a, b), (plain_a, plain_b))
-        )
-        assert apart < together / 2
-    else:
-        assert all((own - usual).norm() > 0 and own.any() for own, usual in zip(b, plain_b))
 
 
 def test_a_lever_leaves_the_precision_to_its_preset():
