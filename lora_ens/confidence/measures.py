@@ -6,7 +6,6 @@ To add a measure, write one function under `@measure`. It then appears in every 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -31,11 +30,11 @@ class Evidence:
     def of_member(self, member: int) -> "Evidence":
         return self.of_one_member(self.logprobs[member], self.entropies[member])
 
-    @cached_property
+    @property
     def data_entropy(self) -> Array:
         return self.entropies.mean(axis=0)
 
-    @cached_property
+    @property
     def answer_logprobs(self) -> Array:
         """log P_m(answer): [members]."""
         return self.logprobs.sum(axis=1)
@@ -60,9 +59,7 @@ def measure(*, trust: int) -> Callable[[Callable], Callable]:
 def measure_all(evidence: Evidence) -> tuple[dict[str, float], dict[str, Array]]:
     """Every measure by answer, and those that have them by token. An answer takes its tokens' mean."""
     values = {name: np.asarray(entry.compute(evidence)) for name, entry in MEASURES.items()}
-    by_answer = {
-        name: float(value.sum() / value.size if value.ndim else value) for name, value in values.items()
-    }
+    by_answer = {name: float(value.mean()) for name, value in values.items()}
     return by_answer, {name: value for name, value in values.items() if value.ndim}
 
 

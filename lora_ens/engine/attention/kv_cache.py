@@ -39,7 +39,7 @@ class KVCache:
             old, self._block = self._block[:, :, : self.touched], self._empty(slots)
             self._block[:, :, : self.touched] = old
         self.touched = max(self.touched, needed)
-        free = iter(np.flatnonzero(np.bincount(np.array(taken, int), minlength=needed) == 0).tolist())
+        free = iter(np.setdiff1d(np.arange(needed), taken).tolist())
         for trie in tries:
             trie.addresses += islice(free, len(trie.pending))
         by_layer = dict(zip(self.layers, self._block))
