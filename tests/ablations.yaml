@@ -25,5 +25,7 @@ ablations:
     {replace: engine.matmul.CACHE_LIMITS, by: {}, workload: *squad, ensemble: fast, examples: 48, memory: true}
   members' weights as views of the stack:
     {replace: engine.stack.Stack.deduplicated, by: same, workload: "Many members", examples: 10, memory: true}
+  smaller batches for many members:
+    {replace: inference.runner.LEAST_SHARE, by: 1, workload: "Many members", examples: 10, memory: true}
   batches of 52 answers:
     {replace: engine.attention.cpu.CpuBackend.batch_answers, by: 4096, workload: *short, examples: 24, memory: true}

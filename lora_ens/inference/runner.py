@@ -12,6 +12,8 @@ from lora_ens.engine.stack import Stack
 from lora_ens.engine.tree import Tree, trunks_of
 
 MIN_BATCH_TOKENS = 1024
+# Past so many members, their adapters take the cache's room: batches shrink, down to this share.
+MANY_MEMBERS, LEAST_SHARE = 16, 0.4
 PASS_SHARE = 0.5  # of a batch's tokens: the most in one pass, as its activations take memory too
 
 Trees = dict[int, Tree]  # by the index of a prompt
@@ -22,7 +24,8 @@ class Runner:
         self.backbone, self.stack, self.members = backbone, stack, range(members)
         self.batch_tokens = batch_tokens
         self.limit = batch_tokens or backbone.attention.batch_tokens
-        self.aim = self.limit  # the tokens that batches are planned for
+        share = min(1, max(LEAST_SHARE, MANY_MEMBERS / len(stack.members)))
+        self.aim = self.highest_aim = batch_tokens or int(share * self.limit)  # tokens to plan a batch for
         self.contexts = PrefixCache(backbone)
         # Bounds count tokens that have keys and values in every block. These hold them in only some.
         self.trunk_cache, self.cache = (
@@ -42,7 +45,7 @@ class Runner:
     def aim_for(self, answer_tokens: float) -> None:
         """Plan batches for answers that take so many tokens with their prompts."""
         wish = max(MIN_BATCH_TOKENS, int(self.backbone.attention.batch_answers * answer_tokens))
-        self.aim = self.batch_tokens or min(self.limit, wish)
+        self.aim = self.batch_tokens or min(self.highest_aim, wish)
 
     def batches(self, prompts: Sequence[Prompt], answer_tokens: Sequence[int]) -> Iterator[list[Bundle]]:
         """Members may write different answers, so those are planned as if the trunk saved nothing."""

@@ -8,6 +8,7 @@ import torch
 from tiny import QUESTIONS, assert_same, labelled, peft_model, plain_logprobs, plain_tokens, random_ensemble
 
 from lora_ens import LoraEnsemble
+from lora_ens.engine.attention.kv_cache import KVCache
 from lora_ens.engine.backbone import Backbone
 from lora_ens.evaluation.grading import evaluate_examples
 from lora_ens.evaluation.summary import tables
@@ -81,3 +82,14 @@ def test_members_that_leave_the_prompt_to_the_backbone_equal_peft(backbone, tmp_
     [p], (prompt, answer) = ensemble.score([row], ["7"]), plain_tokens(backbone, row)
     np.testing.assert_allclose(p.token_logprobs[1], plain_logprobs(model, prompt, answer), atol=1e-3)
     assert sum(tokens_read[:2]) < 1.5 * len(prompt)
+
+
+def test_many_members_take_smaller_batches_and_answer_alike(gpt2, monkeypatch):
+    ensemble, held, place = random_ensemble(gpt2, 40, activated=True), [], KVCache._place
+    monkeypatch.setattr(type(gpt2.attention), "batch_tokens", 8000)
+    monkeypatch.setattr(
+        KVCache, "_place", lambda own, *rest: (place(own, *rest), held.append(own.touched))[0]
+    )
+    ours, small = ensemble.predict(QUESTIONS, max_new_tokens=2), max(held)
+    assert_same(ours, ensemble.predict(QUESTIONS, max_new_tokens=2, batch_tokens=8000))
+    assert small <= 3200 < max(held)
