@@ -5,14 +5,23 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
-from tiny import QUESTIONS, assert_same, labelled, peft_model, plain_logprobs, plain_tokens, random_ensemble
+from tiny import (
+    QUESTIONS,
+    assert_same,
+    cpu_only,
+    labelled,
+    peft_model,
+    plain_logprobs,
+    plain_tokens,
+    random_ensemble,
+)
 
 from lora_ens import LoraEnsemble
 from lora_ens.engine.attention.kv_cache import KVCache
 from lora_ens.engine.backbone import Backbone
 from lora_ens.evaluation.grading import evaluate_examples
 from lora_ens.evaluation.summary import tables
-from lora_ens.inference import adaptive
+from lora_ens.inference import adaptive, runner
 
 CHOICES = ["".join(own) + " item" for own in product("abcd", "efgh", "ijkl")]
 
@@ -84,12 +93,13 @@ def test_members_that_leave_the_prompt_to_the_backbone_equal_peft(backbone, tmp_
     assert sum(tokens_read[:2]) < 1.5 * len(prompt)
 
 
+@cpu_only("a GPU's batch holds all these prompts")
 def test_many_members_take_smaller_batches_and_answer_alike(gpt2, monkeypatch):
     ensemble, held, place = random_ensemble(gpt2, 40, activated=True), [], KVCache._place
-    monkeypatch.setattr(type(gpt2.attention), "batch_tokens", 8000)
     monkeypatch.setattr(
         KVCache, "_place", lambda own, *rest: (place(own, *rest), held.append(own.touched))[0]
     )
     ours, small = ensemble.predict(QUESTIONS, max_new_tokens=2), max(held)
-    assert_same(ours, ensemble.predict(QUESTIONS, max_new_tokens=2, batch_tokens=8000))
-    assert small <= 3200 < max(held)
+    monkeypatch.setattr(runner, "LEAST_SHARE", 1)
+    assert_same(ours, ensemble.predict(QUESTIONS, max_new_tokens=2))
+    assert small < 0.8 * max(held)
