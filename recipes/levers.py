@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from benchmarks.diversity import WAYS, Lesson
+from benchmarks.diversity import WAYS, FitPlan
 from benchmarks.evaluation import EvalRun, evaluate
 from benchmarks.training import TrainRun, train_task
 from lora_ens import LoraEnsemble
@@ -77,8 +77,8 @@ def _train(source: Source, run: LeverRun, trial: Trial, folder: Path) -> None:
     if trial.diversity:
         task, shape = load_task(source), asdict(trial.adapter)
         fresh = LoraEnsemble(run.backbone, run.members, match=task.match, precision=trial.precision, **shape)
-        lesson = Lesson(task.training, trial.adapter, trial.training, asdict(source))
-        WAYS[trial.diversity](fresh, lesson).save_pretrained(folder)
+        fitting = FitPlan(task.training, trial.adapter, trial.training, asdict(source))
+        WAYS[trial.diversity](fresh, fitting).save_pretrained(folder)
         return
     plan = TrainRun(
         backbone=run.backbone, members=run.members, out=str(folder), overwrite=True, precision=trial.precision

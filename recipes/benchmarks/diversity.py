@@ -22,7 +22,7 @@ REPULSION = 3.0  # the weight of each pair's squared cosine, which is about 0.1 
 
 
 @dataclass(frozen=True)
-class Lesson:
+class FitPlan:
     """What an ensemble is to learn, and how."""
 
     examples: list[Example]
@@ -30,23 +30,23 @@ class Lesson:
     training: TrainSettings
     source: dict[str, Any]
 
-    def teach(self, ensemble: LoraEnsemble, member: str | None = None) -> LoraEnsemble:
+    def fit(self, ensemble: LoraEnsemble, member: str | None = None) -> LoraEnsemble:
         options = {"validation": None, "source": self.source, **asdict(self.training)}
         return ensemble.fit(self.examples, members=[member] if member else None, **options)
 
 
-def bootstrap(ensemble: LoraEnsemble, lesson: Lesson) -> LoraEnsemble:
-    """Each member has its own resample of the examples (Breiman 1996)."""
-    count = len(lesson.examples)
+def bootstrap(ensemble: LoraEnsemble, plan: FitPlan) -> LoraEnsemble:
+    """Each member has its own resample of the examples."""
+    count = len(plan.examples)
     for name in ensemble.members:
         drawn = stream(name, "bootstrap").integers(count, size=count)
-        replace(lesson, examples=[lesson.examples[n] for n in drawn]).teach(ensemble, name)
+        replace(plan, examples=[plan.examples[n] for n in drawn]).fit(ensemble, name)
     return ensemble
 
 
-def mixed(ensemble: LoraEnsemble, lesson: Lesson) -> LoraEnsemble:
-    """Each member has its own rank and learning rate (Wenzel et al. 2020)."""
-    usual = lesson.adapter
+def mixed(ensemble: LoraEnsemble, plan: FitPlan) -> LoraEnsemble:
+    """Each member has its own rank and learning rate."""
+    usual = plan.adapter
     for seed, name in enumerate(ensemble.members):
         width = RANK_FACTORS[seed % len(RANK_FACTORS)]
         shape = replace(usual, rank=max(1, round(width * usual.rank)), alpha=width * usual.alpha)
@@ -54,8 +54,8 @@ def mixed(ensemble: LoraEnsemble, lesson: Lesson) -> LoraEnsemble:
             LoraEnsemble(ensemble.backbone, 1, seed, **asdict(shape)).save_pretrained(folder)
             ensemble.replace_member(name, Path(folder, name))
     for seed, name in enumerate(ensemble.members):
-        rate = RATE_FACTORS[seed % len(RATE_FACTORS)] * lesson.training.learning_rate
-        replace(lesson, training=lesson.training.updated(learning_rate=rate)).teach(ensemble, name)
+        rate = RATE_FACTORS[seed % len(RATE_FACTORS)] * plan.training.learning_rate
+        replace(plan, training=plan.training.updated(learning_rate=rate)).fit(ensemble, name)
     return ensemble
 
 
@@ -72,16 +72,16 @@ def _repel(optimizer: Optimizer, *_: Any) -> None:
     (REPULSION * torch.stack(layers).mean(dim=0).triu(1).sum()).backward()
 
 
-def repulsion(ensemble: LoraEnsemble, lesson: Lesson) -> LoraEnsemble:
+def repulsion(ensemble: LoraEnsemble, plan: FitPlan) -> LoraEnsemble:
     """A term in the loss turns the members' updates away from each other."""
     with register_optimizer_step_pre_hook(_repel):
-        return lesson.teach(ensemble)
+        return plan.fit(ensemble)
 
 
-def mc_dropout(ensemble: LoraEnsemble, lesson: Lesson) -> LoraEnsemble:
-    """One adapter under as many dropout masks (Gal and Ghahramani 2016). A mask holds for all tokens."""
-    names, kept = ensemble.members, 1 - lesson.adapter.dropout
-    alone = lesson.teach(ensemble.with_members(names[:1]))
+def mc_dropout(ensemble: LoraEnsemble, plan: FitPlan) -> LoraEnsemble:
+    """One adapter under as many dropout masks. A mask holds for all tokens."""
+    names, kept = ensemble.members, 1 - plan.adapter.dropout
+    alone = plan.fit(ensemble.with_members(names[:1]))
     with TemporaryDirectory() as folder:
         alone.save_pretrained(folder)
         path = Path(folder, names[0], "adapter_model.safetensors")
@@ -99,6 +99,6 @@ def mc_dropout(ensemble: LoraEnsemble, lesson: Lesson) -> LoraEnsemble:
     return alone
 
 
-WAYS: dict[str, Callable[[LoraEnsemble, Lesson], LoraEnsemble]] = {
+WAYS: dict[str, Callable[[LoraEnsemble, FitPlan], LoraEnsemble]] = {
     way.__name__: way for way in (bootstrap, mixed, repulsion, mc_dropout)
 }

@@ -11,7 +11,7 @@ from lora_ens import LoraEnsemble
 from lora_ens.data import read_examples
 from lora_ens.settings import AdapterSettings, TrainSettings
 
-LESSON = diversity.Lesson(
+PLAN = diversity.FitPlan(
     read_examples(labelled(0, 24), labelled=True),
     AdapterSettings(dropout=0.5),
     TrainSettings(epochs=1, learning_rate=0.01, batch_size=2),
@@ -20,17 +20,17 @@ LESSON = diversity.Lesson(
 
 
 def first_factors(backbone, way):
-    ensemble = way(LoraEnsemble(backbone, 3, dropout=0.5), LESSON)
+    ensemble = way(LoraEnsemble(backbone, 3, dropout=0.5), PLAN)
     return next(iter(ensemble._roster.stack.factors.values()))[:2]
 
 
 @pytest.fixture(scope="module")
 def plain(llama):
-    return first_factors(llama, lambda ensemble, lesson: lesson.teach(ensemble))
+    return first_factors(llama, lambda ensemble, plan: plan.fit(ensemble))
 
 
 def test_each_member_gets_a_resample_of_its_own():
-    calls = diversity.bootstrap(Mock(members=["a", "b"]), LESSON).fit.call_args_list
+    calls = diversity.bootstrap(Mock(members=["a", "b"]), PLAN).fit.call_args_list
     assert [call.kwargs["members"] for call in calls] == [["a"], ["b"]]
     one, other = (call.args[0] for call in calls)
     assert len(one) == 24 and 8 < len(set(one)) < 22 and set(one) != set(other)

@@ -137,6 +137,6 @@ class Passage:
 passage_of = lru_cache(32)(Passage)
 
 
-@lru_cache(2048)  # a GPU's batch of drafts, so that scoring the winners builds no passage again
+@lru_cache(32)
 def support(context: str, prompt: str, answer: str) -> float:
     return passage_of(context, prompt).support(answer) if context else 0.0
