@@ -246,8 +246,7 @@ print(int(peaks[1] - peaks[0]))
 
 def test_a_context_of_20000_tokens_takes_no_square_of_memory(tmp_path):
     """A mask of bytes alone would take 400 MB."""
-    shape = {"max_position_embeddings": 2**15, "num_attention_heads": 2, "num_key_value_heads": 1}
-    assert int(run_script(GROWTH, build_backbone(tmp_path, "llama", **shape))) < 300
+    assert int(run_script(GROWTH, build_backbone(tmp_path, "llama", max_position_embeddings=2**15))) < 300
 
 
 def test_bf16_arithmetic_runs_on_a_cpu_with_only_avx2(gpt2):
